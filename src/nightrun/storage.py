@@ -148,7 +148,7 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, PermissionError) or type(error).__name__ in _NO_LOGIN or status in (401, 403)
 
 
-def reason(error: Exception) -> str:
+def reason(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 

@@ -10,12 +10,9 @@ import pyarrow.parquet
 import pytest
 from chat_files import jsonl, talk
 
-from nightrun.config.data import DataConfig
-from nightrun.data import load_tokenizer, prepare_corpus
 from nightrun.data.listing import list_documents
 from nightrun.data.preparing.report import read_report
 from nightrun.errors import InputError
-from nightrun.report.preparing import describe_losses
 
 END = "<|endoftext|>"
 PAIRS = [('Add, "please"\n\n1 + 2', "drei: 3 é"), ("Hi", "Hello\nthere")]
@@ -133,13 +130,12 @@ def test_a_row_of_an_array_or_a_table_is_named_too(write, prepare):
     ],
     ids=range(4),
 )
-def test_what_reads_as_plain_text_stays_so_until_the_form_is_given(write, documents, prepare, name, content, text):
+def test_what_reads_in_both_ways_needs_its_form(write, documents, prepare, name, content, text):
     path = write(name, content)
-    assert documents(path) == [text]
+    assert documents({"path": path, "form": "text"}) == [text]
     assert prepare({"path": path, "form": "chat"}).is_chat
-    config = DataConfig(sources={"doubtful": path, "settled": {"path": path, "form": "text"}})
-    (warning,) = describe_losses(prepare_corpus(config, load_tokenizer("bytes")))
-    assert "`doubtful` is read as plain text" in warning and "`form: chat`" in warning
+    with pytest.raises(InputError, match=r"reads as plain text too\. Set the source's `form`"):
+        prepare(path)
 
 
 def test_a_field_or_the_form_switches_chat_off(write, documents):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import httpx
 import huggingface_hub
 import pytest
 import tokenizers
@@ -96,7 +97,7 @@ def test_a_file_that_is_no_tokenizer_is_named(write, content):
 
 def test_an_unknown_tokenizer_is_refused_with_the_choices(monkeypatch, tmp_path):
     def not_found(repository, file):
-        raise OSError("404 Client Error")
+        raise httpx.HTTPStatusError("404", request=None, response=httpx.Response(404))
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
     for name in ["nobody/nothing", "byte", "missing.json", str(tmp_path), str(tmp_path / "gone")]:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from nightrun.cli.data_prepare import ChatTemplate, Field, Form, Forms, Skip
+from nightrun.cli.encoding import Encoding
 from nightrun.cli.runs import AsJson, ConfigFile, Overrides
 
 
@@ -34,6 +35,7 @@ def cat(
     tokens: Annotated[bool, typer.Option("--tokens", help="Print ids instead of text.")] = False,
     form: Form = Forms.AUTO,
     chat_template: ChatTemplate = None,
+    encoding: Encoding = None,
 ) -> None:
     """Print one JSON line for each document, in order."""
     from nightrun.data.listing import list_documents
@@ -50,6 +52,7 @@ def cat(
         on_bad_record=skip,
         form=form.value,
         chat_template=chat_template,
+        encoding=encoding,
     )
     _print_json(documents)
     for line in describe_skipped(bad):

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from nightrun.cli.encoding import Encoding
 from nightrun.cli.runs import AsJson
 from nightrun.errors import InputError, RunStopped
 
@@ -81,13 +81,13 @@ def prepare(
     as_json: AsJson = False,
     form: Form = Forms.AUTO,
     chat_template: ChatTemplate = None,
+    encoding: Encoding = None,
 ) -> None:
     """Tokenise files into shards, on all cores. The same command again resumes."""
     from nightrun.config.data import CleanConfig, SourceConfig
     from nightrun.data.preparing.folder import Options, prepare_folder
     from nightrun.data.preparing.plan import Part
     from nightrun.data.tokenizer_files import load_tokenizer, with_given_template
-    from nightrun.report.chat_data import could_be_chat
     from nightrun.report.preparing import StageProgress, describe_missing_parts, describe_report
     from nightrun.report.progress import display_for
     from nightrun.supervisor.signals import stop_at_once_on_signals
@@ -103,14 +103,17 @@ def prepare(
                 eval_tasks=eval_tasks or [],
             )
             source = SourceConfig(
-                path=paths, field=field, form=form.value, skip_bad_records=skip_bad_records, clean=clean
+                path=paths,
+                field=field,
+                encoding=encoding,
+                form=form.value,
+                skip_bad_records=skip_bad_records,
+                clean=clean,
             )
             loaded = with_given_template(load_tokenizer(tokenizer, end_token), chat_template)
             outcome = prepare_folder(source, loaded, _given(out), options, StageProgress(display))
     except RunStopped:
         raise RunStopped("Stopped. The work so far is kept, and the same command goes on from there.") from None
-    if outcome.could_be_chat:
-        print(f"warning: {could_be_chat('The input', '--form {}')}", file=sys.stderr)
     if as_json:
         figures = outcome.report.model_dump() if outcome.report else {}
         print(json.dumps({"finished": bool(outcome.report), "missing_parts": outcome.missing_parts, **figures}))
@@ -134,6 +137,8 @@ def tokenizer(
     skip_bad_records: Skip = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
+    form: Form = Forms.AUTO,
+    encoding: Encoding = None,
 ) -> None:
     """Train a byte-level BPE tokenizer on files."""
     from nightrun.config.data import SourceConfig
@@ -145,7 +150,9 @@ def tokenizer(
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would not see Ctrl-C until the library had finished
     with closing(display_for(not as_json)) as display, _in_terms_of_options():
         report = train_tokenizer(
-            SourceConfig(path=paths, field=field, skip_bad_records=skip_bad_records),
+            SourceConfig(
+                path=paths, field=field, encoding=encoding, form=form.value, skip_bad_records=skip_bad_records
+            ),
             _given(out),
             vocab_size=vocab_size,
             special_tokens=special or (),

@@ -1,14 +1,26 @@
 """The `data` section."""
 
+import io
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import AfterValidator, ByteSize, Field, model_validator
 
 from nightrun.config.section import Section, Text
 from nightrun.config.units import Count, Moment, Number
 
 Form = Literal["auto", "text", "chat"]
+
+
+def checked_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding=name)
+    except (LookupError, ValueError):
+        raise ValueError("Python knows no text encoding of that name; give one such as cp1252 or utf-16") from None
+    return name
+
+
+Encoding = Annotated[Text, AfterValidator(checked_encoding)]
 
 
 class CleanConfig(Section):
@@ -38,9 +50,12 @@ class SourceConfig(Section):
     If all have epochs, they set the default duration, and keep their proportions under any other."""
     field: Text | None = None
     """The field or column that holds the text. Default: `text`, or the only one that holds text."""
+    encoding: Encoding | None = None
+    """The encoding of the source's text files, such as `cp1252` or `utf-16`. Default: UTF-8, with or without a
+    byte-order mark."""
     form: Form = "auto"
     """`chat` reads each record as a conversation or as a prompt and its answer, and trains on the answers. `auto` does
-    so if the records have the fields of such data and do not read as plain text. `text` never does."""
+    so if the records have the fields of such data, and asks if they read as plain text too. `text` never does."""
     skip_bad_records: bool = False
     """Leave out and count the records that cannot be read, instead of stopping at the first."""
     clean: CleanConfig = CleanConfig()
@@ -77,11 +92,20 @@ class PhaseConfig(Section):
 class DataConfig(Section):
     sources: dict[Text, SourceConfig] = Field(min_length=1, max_length=4096)
     """The sources, by a name of your choice. `name: PATH` is short for `name: {path: PATH}`."""
+    validation: dict[Text, SourceConfig] = Field(default={}, max_length=4096)
+    """Sources that are never trained on, by a name of your choice. Each is scored whole, and together they give the
+    validation loss. A bare path is short for one that is named `validation`."""
     tokenizer: Text = "bytes"
     """`bytes` (id = byte value, 256 ends a document), a Hugging Face name, or a folder or a `tokenizer.json`, local
     or at a URL."""
     end_token: Text | None = None
     """The token that ends each document. Default: the tokenizer's own."""
+    start_token: Text | None = "auto"
+    """The token that starts each document of plain text. `auto` is the one that the tokenizer adds, if it adds any,
+    and `null` is none."""
+    add_tokens: list[Text] = Field(default=[], max_length=10_000)
+    """Special tokens to add to the tokenizer, such as those of a chat template. A model of `model.from` gets a row for
+    each."""
     chat_template: Text | None = None
     """The Jinja template that turns messages into text: a file, or the template itself. It is saved with the model.
     Default: the tokenizer's own, or else a plain one."""
@@ -97,10 +121,29 @@ class DataConfig(Section):
     """Keep attention from crossing the end of a document within a packed sequence."""
     pack: bool = True
     """Fill each sample of a chat source with several examples, which do not attend to each other. Off, it holds one."""
+    long_examples: Literal["drop", "cut"] = "drop"
+    """What becomes of a chat example that is longer than `seq_len`. `drop` leaves it out, and refuses the run if many
+    are. `cut` trains on its start, so its last answer has no end."""
     cache_size: ByteSize = Field(default=ByteSize(50 * 10**9), gt=0)
     """The most disk that shards fetched from remote sources may take on a machine, such as `200GB`."""
     cache_dir: Text | None = None
     """Where token shards are kept. Default: `$NIGHTRUN_CACHE`, else `nightrun` in your cache folder."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_validation(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or isinstance(bare := given.get("validation", {}), dict):
+            return given
+        return given | {"validation": {} if bare is None else {"validation": bare}}
+
+    @model_validator(mode="after")
+    def _validation_is_apart(self) -> Self:
+        for name, source in self.validation.items():
+            if name in self.sources:
+                raise ValueError(f"{name!r} names both a source and a validation set; rename one")
+            if source.weight is not None or source.epochs is not None:
+                raise ValueError(f"the validation set {name!r} is scored whole; remove its weight or epochs")
+        return self
 
     @model_validator(mode="after")
     def _some_weight(self) -> Self:

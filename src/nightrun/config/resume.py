@@ -30,6 +30,7 @@ FIXED = (
     "data.shuffle",
     "data.mask_documents",
     "data.pack",
+    "data.long_examples",
     "train.batch_size",
     "optimizer.name",
 )
@@ -49,6 +50,8 @@ _RULES = {
     **dict.fromkeys(("optimizer", "train.duration", "train.microbatch_size", "guard.enabled"), OnResume.LOGGED),
     **dict.fromkeys(("data.phases", "data.sources.NAME.weight", "data.sources.NAME.epochs"), OnResume.LOGGED),
     **dict.fromkeys(("data.sources", "data.tokenizer", "data.end_token", "data.chat_template"), OnResume.SAME_TOKENS),
+    **dict.fromkeys(("data.start_token", "data.add_tokens"), OnResume.SAME_TOKENS),
+    "data.validation": OnResume.APPLIED,
     **dict.fromkeys(("model.from", "model.base"), OnResume.SAME_MODEL),
     "model.trust_remote_code": OnResume.APPLIED,
     **dict.fromkeys(FINGERPRINTED, OnResume.FINGERPRINT),

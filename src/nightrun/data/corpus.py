@@ -76,7 +76,7 @@ class Corpus(BaseModel):
 
     sources: dict[str, StoredSource | PreparedSource]
     packings: dict[str, Packing] = {}  # of the chat sources
-    could_be_chat: list[str] = []  # the sources that are read as plain text, and have the fields of chat data too
+    validation: "Corpus | None" = None  # the sets of `data.validation`, prepared with no holdout
 
     def split(self, name: str, seq_len: int, holdout: float) -> Split:
         if not self.sources[name].is_chat:

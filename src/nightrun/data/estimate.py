@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from nightrun import storage
+from nightrun.config.data import SourceConfig
 from nightrun.data.cache import cache_folder
 from nightrun.data.listing import read_prepared
 from nightrun.data.prepare import RawSource
@@ -34,13 +35,14 @@ class Estimate(NamedTuple):
     """For chat data, a length that nearly all examples are within."""
 
 
-def estimate(name: str, paths: list[str], tokenizer: Tokenizer) -> Estimate:
+def estimate(name: str, config: SourceConfig, tokenizer: Tokenizer) -> Estimate:
     """Read as training reads them: a file's size says little about JSONL or UTF-16."""
+    paths = config.paths
     if stored := find_stored(paths[0], None, None):
         location, _, catalog = stored
         examples = islice(read_prepared(location, catalog), _MEASURED_EXAMPLES) if catalog.is_chat else ()
         return Estimate(int(catalog.facts["tokens"]), _usual([len(each) for each in examples]))
-    source = RawSource(name, paths, None, cache_folder(None))
+    source = RawSource(name, config, cache_folder(None))
     if source.reading != "chat":
         return Estimate(_tokens_of_text(source, paths, tokenizer))
     lengths: list[int] = []

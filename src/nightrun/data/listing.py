@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nightrun import storage
-from nightrun.config.data import Form
+from nightrun.config.data import Form, SourceConfig
 from nightrun.data import mds
 from nightrun.data.cache import cache_folder
 from nightrun.data.catalog import Catalog
@@ -30,12 +30,13 @@ def list_documents(
     on_bad_record: Callable[[str], None] | None = None,
     form: Form = "auto",
     chat_template: str | None = None,
+    encoding: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Each is `{"text": ...}`, or `{"tokens": ...}` with `ids` and for MDS tokens whose tokenizer is not given.
 
     An example of chat data also says what is trained on.
     """
-    index = read_index(location)
+    index, source = read_index(location), SourceConfig(path=location, field=field, form=form, encoding=encoding)
     if index and mds.lists_shards(index.parse()):
         documents: Iterator[Any] = mds.read_samples(location, field)
     elif stored := find_stored(location, None, None):
@@ -43,7 +44,7 @@ def list_documents(
         if stored[2].is_chat:
             yield from map(partial(show_example, tokenizer=load_tokenizer(tokenizer), ids=ids), documents)
             return
-    elif (raw := RawSource(None, [location], field, cache_folder(None), form)).reading == "chat":
+    elif (raw := RawSource(None, source, cache_folder(None))).reading == "chat":
         templated = with_given_template(load_tokenizer(tokenizer or "bytes"), chat_template)
         yield from (show_example(each, templated, ids=ids) for each in raw.examples(templated, on_bad_record))
         return

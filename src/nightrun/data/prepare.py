@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import xxhash
 
-from nightrun.config.data import DataConfig, Form
+from nightrun.config.data import DataConfig, SourceConfig
 from nightrun.data.cache import ALWAYS_READ_BYTES, cache_folder, load_or_build, remembered
 from nightrun.data.chat.encoding import ChatEncoder
 from nightrun.data.chat.files import read_conversations, reading_of
@@ -37,20 +37,19 @@ def prepare_corpus(
     """`progress` gets a source's name, its bytes done and its bytes in all. A cached source does not call it."""
     cache, tokenizer = cache_folder(config.cache_dir), with_given_template(tokenizer, config.chat_template)
     stored = {name: open_stored(name, source, config, tokenizer) for name, source in config.sources.items()}
-    raw, could_be_chat = {}, []
+    raw = {}
     for name, source in config.sources.items():  # every path is checked before any slow work starts
         if not stored[name]:
-            files = RawSource(name, source.paths, source.field, cache, source.form)
+            files = RawSource(name, source, cache)
             with _naming(name):
                 recipe = Recipe.of(source, tokenizer, chat=files.reading == "chat")
             raw[name] = partial(files.tokenised, recipe, shard_tokens, progress)
-            could_be_chat += [name] if files.reading == "either" else []
     sources, packings = {name: stored[name] or raw[name]() for name in config.sources}, {}
     for name, prepared in sources.items():
         if prepared.is_chat and config.seq_len:
             with _naming(name):
                 packings[name] = pack_source(prepared, config)
-    return Corpus(sources=sources, packings=packings, could_be_chat=could_be_chat)
+    return Corpus(sources=sources, packings=packings)
 
 
 def tokenizer_of_run(config: DataConfig, tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
@@ -62,13 +61,13 @@ def tokenizer_of_run(config: DataConfig, tokenizer: Tokenizer, corpus: Corpus) -
 class RawSource:
     """The files of one source."""
 
-    def __init__(self, name: str | None, paths: list[str], field: str | None, cache: Path, form: Form = "auto") -> None:
-        self._name, self._field, self._cache = name, field, cache
+    def __init__(self, name: str | None, source: SourceConfig, cache: Path) -> None:
+        self._name, self._field, self._cache = name, source.field, cache
         with _naming(name):
-            self._inputs = Inputs(paths, outside=[cache, cache.with_name("streamed")])
-        self._inputs.check_field(field, f"data.sources.{name}.field" if name else "--field")
+            self._inputs = Inputs(source, outside=[cache, cache.with_name("streamed")])
+        self._inputs.check_field(source.field, f"data.sources.{name}.field" if name else "--field")
         with _naming(name):
-            self.reading = reading_of(self._inputs.files, form, field)
+            self.reading = reading_of(self._inputs.files, source.form, source.field)
         self.bytes_total = self._inputs.size
         self.bytes_done = 0
 

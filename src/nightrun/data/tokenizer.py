@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from nightrun.data import chat_template as chat
 from nightrun.data.chat_template import Message, well_formed
+from nightrun.data.turn_ends import turn_end_ids
 from nightrun.errors import InputError
 from nightrun.files import write_atomically
 
@@ -37,6 +38,7 @@ class Tokenizer(ABC):
         self.end_id = end_id
         self.digest = hashlib.sha256(json.dumps([spec, end_id], sort_keys=True).encode()).hexdigest()
         self.chat_template: str | None = None
+        self.tool_template: str | None = None  # that named `tool_use`, which some models have beside the default
         self.named_tokens: dict[str, str] = {}  # `bos_token` and its like, which templates refer to
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,14 +69,21 @@ class Tokenizer(ABC):
         if template is None and self.chat_template is not None:
             return self
         other = shallow_copy(self)
-        other.chat_template = template or chat.DEFAULT_TEMPLATE
+        other.chat_template, other.tool_template = template or chat.DEFAULT_TEMPLATE, None
         return other
 
-    def render_chat(self, messages: Sequence[Message], *, prompt: bool, tools: Any = None) -> str:
-        """For `encode_rendered` only. With `prompt`, it ends where the assistant's next answer starts."""
+    def template_for(self, tools: Any) -> str:
+        """The template that transformers would choose for a conversation with these tools."""
+        return (self.tool_template if tools is not None else None) or self.chat_template or chat.DEFAULT_TEMPLATE
+
+    def render_chat(self, messages: Sequence[Message], *, prompt: bool, tools: Any = None, **more: Any) -> str:
+        """For `encode_rendered` only. With `prompt`, it ends where the assistant's next answer starts.
+
+        `more` are further variables for the template, such as `enable_thinking`.
+        """
         variables = {"eos_token": self.end_token, **self.named_tokens, "add_generation_prompt": prompt}
-        messages, variables["tools"] = chat.hide([messages, tools], self._special_pattern)
-        return chat.render(self.chat_template or chat.DEFAULT_TEMPLATE, messages, variables)
+        messages, more = chat.hide([messages, more | {"tools": tools}], self._special_pattern)
+        return chat.render(self.template_for(tools), messages, more | variables)
 
     def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, up to where the assistant's next answer starts."""
@@ -82,15 +91,8 @@ class Tokenizer(ABC):
 
     @property
     def turn_end_ids(self) -> list[int]:
-        """The token that the template puts after an answer, and the end token."""
-        probe = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Ansvar"}]
-        try:
-            after = self.render_chat(probe, prompt=False).rpartition("Ansvar")[2]
-        except chat.TemplateRefusal:
-            after = ""
-        markers = {token["id"] for token in self.spec.get("added_tokens", []) if token["content"].strip()}
-        ends = [token for token in self.encode_rendered([after])[0] if token in markers]
-        return list(dict.fromkeys([*ends[:1], self.end_id]))
+        """The tokens with which the model ends its turn. That of a plain answer is the first."""
+        return turn_end_ids(self)
 
     @property
     def chat_settings(self) -> dict[str, str]:

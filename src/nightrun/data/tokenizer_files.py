@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from nightrun import storage
 from nightrun.data import chat_template as chat
+from nightrun.data import hub
 from nightrun.data.tokenizer import (
     BYTES_END_TOKEN,
     CHOICES,
@@ -25,7 +25,6 @@ from nightrun.data.tokenizer import (
 from nightrun.errors import InputError
 
 Finder = Callable[[str], Path | None]  # a file that accompanies a tokenizer.json, by name
-HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 MAX_VOCABULARY = 2**24
 USUAL_END_TOKENS = (BYTES_END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
@@ -122,7 +121,7 @@ def _locate(name: str) -> tuple[Path, Finder]:
         if not file.is_file():
             raise InputError(f"{name} holds no tokenizer.json. {CHOICES}")
         return file, lambda other: file.with_name(other) if file.with_name(other).is_file() else None
-    if name.endswith(".json") or not HUB_NAME.fullmatch(name):
+    if name.endswith(".json") or not hub.could_be_on_hub(name):
         raise InputError(f"There is no tokenizer at {name}. {CHOICES}")
     downloaded = _download(name, "tokenizer.json")
     if downloaded is None:
@@ -131,22 +130,15 @@ def _locate(name: str) -> tuple[Path, Finder]:
 
 
 def _download(repository: str, file: str) -> Path | None:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import try_to_load_from_cache
 
     try:
-        # A copy from an earlier start wins: a resumed run needs no network and never meets a changed vocabulary.
-        cached = try_to_load_from_cache(repository, file)
-        if cached is not None:
+        # A copy from an earlier start wins, so that it needs no network.
+        if (cached := try_to_load_from_cache(repository, file)) is not None:
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repository, file))
-    except EntryNotFoundError:
-        return None
-    except Exception as error:  # the classes differ between releases of the client and of its HTTP library
-        reason = storage.reason(error)
-        raise InputError(
-            f"The tokenizer {repository} is not a local path, and Hugging Face did not supply it ({reason}). {CHOICES}"
-        ) from error
+        return hub.download(repository, file)
+    except hub.NotOnHub as error:
+        raise InputError(f"The tokenizer {repository} is not a local path, and {error}. {CHOICES}") from error
 
 
 def _build_backend(file: Path, spec: Spec) -> Any:

@@ -54,7 +54,7 @@ def train_tokenizer(
         )
     backend = _untrained(special)
     targets = _targets(out, overwrite)
-    inputs = Inputs(source.paths, outside=list(targets.values()))
+    inputs = Inputs(source, outside=list(targets.values()))
     inputs.check_field(source.field, "--field")
     sample = TextSample(inputs.files, source, max_characters)
     try:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nightrun.data.tokenizer_files import HUB_NAME
+from nightrun.data import hub
 from nightrun.errors import InputError
 
 MODEL_CHOICES = "Give a run directory, an exported folder or a Hugging Face name such as openai-community/gpt2."
@@ -29,8 +29,7 @@ class ModelFiles:
             return
         if os.path.exists(name):
             raise InputError(f"{name} is a file. {MODEL_CHOICES}")
-        # `runs/plyas` has the form of a hub name, but beside a folder `runs` it is a misspelt path.
-        if not HUB_NAME.fullmatch(name) or os.path.isdir(os.path.dirname(name)):
+        if not hub.could_be_on_hub(name):
             raise InputError(f"There is no folder {name}. {MODEL_CHOICES}")
 
     def find(self, file: str) -> Path | None:
@@ -77,18 +76,10 @@ class ModelFiles:
         return paths
 
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-
         try:
-            return Path(hf_hub_download(self.name, file))
-        except EntryNotFoundError:
-            return None
-        except Exception as error:  # The classes differ between releases of the client and of its HTTP library.
-            raise InputError(
-                f"There is no folder {self.name}, and Hugging Face did not supply it ({first_line(error)}). "
-                f"{MODEL_CHOICES}"
-            ) from error
+            return hub.download(self.name, file)
+        except hub.NotOnHub as error:
+            raise InputError(f"There is no folder {self.name}, and {error}. {MODEL_CHOICES}") from error
 
 
 def first_line(error: Exception) -> str:

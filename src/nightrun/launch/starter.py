@@ -7,6 +7,7 @@ from typing import Any
 
 from nightrun.cluster.machine import this_machine
 from nightrun.config import Config, chosen
+from nightrun.config.data import SourceConfig
 from nightrun.config.load import MAX_BYTES, config_from
 from nightrun.config.model import ModelConfig
 from nightrun.config.presets import DEFAULT_PRESET, PRESETS
@@ -91,7 +92,7 @@ def choose_preset(tokens: int, machine: Machine, vocab_size: int) -> str:
 def _fitted(run_dir: str, sources: Sources, tokenizer: str, machine: Machine) -> tuple[dict[str, Any], Config, int]:
     """The keys to write, the config that they resolve to, and the number of tokens."""
     loaded = load_tokenizer(tokenizer)
-    estimates = {name: estimate(name, entries, loaded) for name, entries in sources.items()}
+    estimates = {name: estimate(name, SourceConfig(path=entries), loaded) for name, entries in sources.items()}
     tokens = {name: each.tokens for name, each in estimates.items()}
     example = max(each.example_tokens or 0 for each in estimates.values())
     total, vocab_size = sum(tokens.values()), loaded.vocab_size
@@ -106,7 +107,7 @@ def _fitted(run_dir: str, sources: Sources, tokenizer: str, machine: Machine) ->
     if not example and len(sources) > 1 and min(tokens.values()) < 2 * (seq_len + 1):  # too short to be sampled alone
         sources, tokens = merged(sources), {"text": total}
         if total < MEASURED_CHARACTERS:  # a file that two paths named now counts once
-            tokens = {"text": estimate("text", sources["text"], loaded).tokens}
+            tokens = {"text": estimate("text", SourceConfig(path=sources["text"]), loaded).tokens}
     holdout = float(f"{min(0.1, max(0.001, _VALIDATION_TOKENS / total)):.1g}")
     samples = {name: split_samples(count, seq_len, holdout).training for name, count in tokens.items()}
     samples |= {name: max(1, samples[name]) for name, each in estimates.items() if each.example_tokens}

@@ -50,16 +50,8 @@ def chat_warnings(corpus: Corpus) -> Iterator[str]:
         source = corpus.sources[name]
         if not isinstance(source, StoredSource) and (unanswered := read_report(source.directory).unanswered).count:
             yield f"`{name}` {describe_unanswered(unanswered)}"
-    yield from (could_be_chat(f"`{name}`", "`form: {}`") for name in corpus.could_be_chat)
 
 
 def describe_unanswered(unanswered: BadRecords) -> str:
     more = "; ..." if unanswered.count > len(unanswered.first) else "."
     return f"has {plural(unanswered.count, 'example')} with no answer, dropped: {'; '.join(unanswered.first)}{more}"
-
-
-def could_be_chat(subject: str, option: str) -> str:
-    return (
-        f"{subject} is read as plain text, and has the fields of chat data too. Give {option.format('chat')} to train "
-        f"on its answers, or {option.format('text')} to go on as it is."
-    )

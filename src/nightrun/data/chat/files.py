@@ -12,21 +12,26 @@ from nightrun.data.reading.record import BadRecord, folded, skip_or_refuse
 from nightrun.data.reading.records import opened
 from nightrun.errors import InputError
 
-Reading = Literal["text", "chat", "either"]  # the last is read as text
+Reading = Literal["text", "chat"]
 
 _RECORDS_LOOKED_AT = 100
 _APART = "Put plain text and chat data in separate sources."
 
 
 def reading_of(files: Sequence[InputFile], form: Form, field: str | None) -> Reading:
-    """The first file decides. One that reads as plain text is plain text, whatever other fields it has."""
+    """The first file decides. If it could be read in both ways, the user has to."""
     if form != "auto" or field is not None:
         return "chat" if form == "chat" else "text"
     with reading(files[0]):
         names = _names_up_to_a_chat_record(files[0])
         if not names:
             return "text"
-        return "either" if "text" in names or _reads_as_text(files[0]) else "chat"
+        if "text" in names or _reads_as_text(files[0]):
+            raise InputError(
+                f"{files[0].location} has the fields of chat data, and reads as plain text too. Set the source's "
+                "`form`, or --form, to `chat` to train on its answers, or to `text` to train on all of its text."
+            )
+        return "chat"
 
 
 def _names_up_to_a_chat_record(file: InputFile) -> set[str]:

@@ -1,7 +1,7 @@
 """`data prepare`: fills a folder with shards, in one call or in the parts of a job array."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -43,7 +43,6 @@ class Outcome:
     """None while parts are missing."""
     missing_parts: list[int]
     was_ready: bool = False
-    could_be_chat: bool = False
 
 
 def prepare_folder(
@@ -53,14 +52,13 @@ def prepare_folder(
     work = _work_folder(destination, options)
     try:
         destination.refuse_other_files()
-        inputs = Inputs(source.paths, outside=[destination.location, work])
+        inputs = Inputs(source, outside=[destination.location, work])
         inputs.check_field(source.field, "--field")
         if source.field is None:
             refuse_tasks_as_inputs(inputs.files, source.clean.eval_tasks)
         reading = reading_of(inputs.files, source.form, source.field)
         recipe = Recipe.of(source, tokenizer, chat=reading == "chat")
-        outcome = _Preparation(inputs, recipe, destination, work, options, progress).run()
-        return replace(outcome, could_be_chat=reading == "either")
+        return _Preparation(inputs, recipe, destination, work, options, progress).run()
     except OSError as error:
         raise InputError(
             f"Cannot write to {error.filename or out}: {error.strerror or error}. "

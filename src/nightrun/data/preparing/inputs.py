@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from nightrun.config.data import SourceConfig
 from nightrun.data.preparing.recipe import digest_of
 from nightrun.data.reading import InputFile, find_inputs, reading
 from nightrun.errors import InputError
@@ -11,9 +12,10 @@ from nightrun.storage import is_url
 
 
 class Inputs:
-    def __init__(self, paths: list[str], *, outside: Sequence[Path | str]) -> None:
+    def __init__(self, source: SourceConfig, *, outside: Sequence[Path | str]) -> None:
         """Leaves out what lies `outside`: the files, folders or URLs where the output goes."""
-        self.paths = paths
+        self.paths = paths = source.paths
+        self._encoding = source.encoding
         self._outside = tuple(_place(str(each)).rstrip("/") + "/" for each in outside)
         self.files, self.fingerprints = self._find()
         if not self.files:
@@ -35,7 +37,7 @@ class Inputs:
 
     def _find(self) -> tuple[list[InputFile], list[str]]:
         files, fingerprints = [], []
-        for file in find_inputs(self.paths):
+        for file in find_inputs(self.paths, self._encoding):
             place = _place(file.location)
             if not f"{place}/".startswith(self._outside):
                 with reading(file):  # tools restore a file's modification time, but cannot set this one

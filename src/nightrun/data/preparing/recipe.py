@@ -10,7 +10,7 @@ from nightrun.data.chat.encoding import ChatEncoder
 from nightrun.data.cleaning.rules import Cleaner
 from nightrun.data.tokenizer import Tokenizer
 
-VERSION = 4  # raise it whenever the same files would give other tokens, or other spools
+VERSION = 5  # raise it whenever the same files would give other tokens, or other spools
 CHAT_VERSION = 1  # likewise, if only chat data would
 BATCH_CHARACTERS = 2**19
 
@@ -23,6 +23,7 @@ def digest_of(*values: object) -> str:
 class Recipe:
     tokenizer: Tokenizer
     field: str | None
+    encoding: str | None
     skip_bad_records: bool
     cleaner: Cleaner
     batch_characters: int
@@ -33,10 +34,18 @@ class Recipe:
         if chat:
             tokenizer = tokenizer.with_chat_template()
             ChatEncoder(tokenizer)  # a useless template is refused before any work
-        return cls(tokenizer, source.field, source.skip_bad_records, Cleaner(source.clean), BATCH_CHARACTERS, chat)
+        cleaner = Cleaner(source.clean)
+        return cls(tokenizer, source.field, source.encoding, source.skip_bad_records, cleaner, BATCH_CHARACTERS, chat)
 
     @property
     def digest(self) -> str:
         """Without `skip_bad_records`: the work done up to a bad record holds when skipping is then turned on."""
-        usual = (VERSION, self.tokenizer.digest, self.field, self.cleaner.settings, self.batch_characters)
+        usual = (
+            VERSION,
+            self.tokenizer.digest,
+            self.field,
+            self.encoding,
+            self.cleaner.settings,
+            self.batch_characters,
+        )
         return digest_of(*usual, CHAT_VERSION, self.tokenizer.chat_digest) if self.chat else digest_of(*usual)

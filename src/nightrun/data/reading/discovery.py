@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from nightrun import storage
@@ -21,14 +22,14 @@ _ABOUT_A_DATASET = re.compile(
 )
 
 
-def find_inputs(paths: list[str]) -> list[InputFile]:
+def find_inputs(paths: list[str], encoding: str | None = None) -> list[InputFile]:
     """As `find_files`, and also at URLs. An MDS folder counts as one file."""
     found: dict[str, InputFile] = {}
     for given in (path.removeprefix("file://") for path in paths):
         files = _remote(given) if storage.is_url(given) else _local(given)
         for file in _without_paperwork(_with_mds_folders(files)):
             found.setdefault(file.location if storage.is_url(given) else os.path.realpath(file.location), file)
-    return list(found.values())
+    return [replace(file, encoding=encoding) for file in found.values()]
 
 
 def _local(given: str) -> list[InputFile]:

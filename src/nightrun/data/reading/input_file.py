@@ -42,6 +42,8 @@ class InputFile:
     """With the bytes, it decides the documents: `text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow` or `mds`."""
     named: bool
     """Given directly, not found in a folder or by a glob."""
+    encoding: str | None = None
+    """Of its text, if the user has named one."""
 
     def open(self) -> BinaryIO:
         """The bytes as they are stored."""
