@@ -29,7 +29,9 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize("name", ["data.md", "chat-data.md", "fine-tuning.md", "mixing.md", "streaming.md"])
+@pytest.mark.parametrize(
+    "name", ["data", "chat-data", "fine-tuning", "mixing", "streaming", "tokenizers", "validation"]
+)
 def test_the_examples_of_sources_are_valid(name, tmp_path):
-    for example in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL):
+    for example in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(), re.DOTALL):
         config_from({"run_dir": str(tmp_path / "run")} | yaml.safe_load(example))

@@ -58,7 +58,7 @@ def test_cuda_without_a_gpu_is_refused():
         ({"model": {"preset": "mpt-125m"}}, "adamw", 5.2e-4),
         ({"train": {"batch_size": 3}}, "adamw", 2e-3),
         ({"optimizer": {"update_clip": 1}}, "adamw", 2e-3),
-        ({"optimizer": {"lr": 1e-3}}, "adamw", 1e-3),
+        ({"optimizer": {"lr": 1e-3}}, "muon", 1e-3),
         ({"optimizer": {"name": "muon", "lr": 1e-3}}, "muon", 1e-3),
         ({"optimizer": {"name": "lion"}}, "lion", 4e-4),
     ],

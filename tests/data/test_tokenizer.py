@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-import httpx
 import huggingface_hub
 import pytest
 import tokenizers
@@ -54,13 +53,14 @@ def test_settings_that_cut_pad_or_add_tokens_are_dropped(train_tokenizer):
     plain = load_tokenizer(str(path))
     backend = tokenizers.Tokenizer.from_file(str(path))
     backend.enable_truncation(3)
-    backend.enable_padding(length=500)
+    backend.enable_padding(length=500, direction="left")
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
     )
     backend.save(str(path))
     dressed = load_tokenizer(str(path))
     assert (dressed.digest, dressed.encode(TEXT)) == (plain.digest, plain.encode(TEXT))
+    assert (dressed.start_ids, plain.start_ids) == ([0], [])
 
 
 @pytest.mark.parametrize(
@@ -95,12 +95,11 @@ def test_a_file_that_is_no_tokenizer_is_named(write, content):
         load_tokenizer(write("other.json", content))
 
 
-def test_an_unknown_tokenizer_is_refused_with_the_choices(monkeypatch, tmp_path):
-    def not_found(repository, file):
-        raise httpx.HTTPStatusError("404", request=None, response=httpx.Response(404))
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
-    for name in ["nobody/nothing", "byte", "missing.json", str(tmp_path), str(tmp_path / "gone")]:
+def test_a_path_that_holds_no_tokenizer_is_refused_without_asking_the_hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("the hub was asked"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shards").mkdir()
+    for name in ["missing.json", "shards", "shards/tokenizer", "./gone", "a/b/c", str(tmp_path / "gone")]:
         with pytest.raises(InputError, match=r"Set data\.tokenizer to `bytes`"):
             load_tokenizer(name)
 

@@ -213,6 +213,18 @@ class Bucket:
                     return True
         return False
 
+    def upload_tokenizer(self, folder: Path) -> None:
+        for file in sorted(folder.glob("[!.]*")):
+            self._put(file, f"tokenizer/{file.name}")
+
+    def download_tokenizer(self, files: Iterable[str], folder: Path) -> None:
+        """Fetches those of the files that the bucket has. The caller checks them against the run's record."""
+        for file in files:
+            try:
+                self._get(f"tokenizer/{file}", folder / file)
+            except FileNotFoundError:
+                (folder / file).unlink(missing_ok=True)
+
     def download_journal(self, latest: Latest, file: Path) -> bool:
         """The newest whole copy of the journal of that name. Returns whether there is one."""
         for uploaded in latest.checkpoints:

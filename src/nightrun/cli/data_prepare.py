@@ -42,15 +42,25 @@ ChatTemplate = Annotated[
 ]
 
 
+EndToken = Annotated[
+    str | None, typer.Option(metavar="TOKEN", help="Ends each document. Default: the tokenizer's own.")
+]
+AddToken = Annotated[
+    list[str] | None, typer.Option("--add-token", metavar="TOKEN", help="A special token to add. Can be repeated.")
+]
+
+
 def prepare(
     paths: Paths,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder for the shards, or a URL.")],
     tokenizer: Annotated[
         str, typer.Option(metavar="NAME", help="`bytes`, a Hugging Face name, a folder or a tokenizer.json.")
     ] = "bytes",
-    end_token: Annotated[
-        str | None, typer.Option(metavar="TOKEN", help="Ends each document. Default: the tokenizer's own.")
-    ] = None,
+    end_token: EndToken = None,
+    start_token: Annotated[
+        str, typer.Option(metavar="TOKEN", help="Starts each document: a token, `auto` for the tokenizer's, or `null`.")
+    ] = "auto",
+    add_tokens: AddToken = None,
     field: Field = None,
     skip_bad_records: Skip = False,
     duplicates: Annotated[
@@ -110,7 +120,8 @@ def prepare(
                 skip_bad_records=skip_bad_records,
                 clean=clean,
             )
-            loaded = with_given_template(load_tokenizer(tokenizer, end_token), chat_template)
+            start = None if start_token in ("null", "none") else start_token
+            loaded = with_given_template(load_tokenizer(tokenizer, end_token, start, add_tokens or ()), chat_template)
             outcome = prepare_folder(source, loaded, _given(out), options, StageProgress(display))
     except RunStopped:
         raise RunStopped("Stopped. The work so far is kept, and the same command goes on from there.") from None
@@ -195,6 +206,6 @@ def _in_terms_of_options() -> Iterator[None]:
         raise InputError(f"{option} is {problem['input']!r}. {problem['msg']}.") from None
     except InputError as error:
         message = str(error)
-        for key in ("tokenizer", "end_token", "chat_template"):
+        for key in ("tokenizer", "end_token", "start_token", "chat_template"):
             message = message.replace(f" data.{key}", f" --{key.replace('_', '-')}")
-        raise InputError(message) from None
+        raise InputError(message.replace(" data.add_tokens", " --add-token")) from None

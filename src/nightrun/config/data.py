@@ -136,6 +136,12 @@ class DataConfig(Section):
             return given
         return given | {"validation": {} if bare is None else {"validation": bare}}
 
+    @property
+    def every_source(self) -> dict[str, SourceConfig]:
+        """The sources and the validation sets, by their dotted keys."""
+        groups = {"sources": self.sources, "validation": self.validation}
+        return {f"data.{group}.{name}": each for group, named in groups.items() for name, each in named.items()}
+
     @model_validator(mode="after")
     def _validation_is_apart(self) -> Self:
         for name, source in self.validation.items():

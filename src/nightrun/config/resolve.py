@@ -24,6 +24,8 @@ CHOSEN_ONCE = (
     "optimizer.warmup_steps",
     "cluster.threads",
 )
+# Keys whose default differs between releases: a config that leaves one out resumes with the run's value.
+KEPT_UNLESS_SET = ("data.start_token", "data.long_examples")
 _MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
 _TUNING_LENGTH, _TUNING_TOKENS_A_STEP, _TUNING_STEPS_AN_EPOCH = 1024, 8192, 8
 _FEWEST_TUNING_STEPS = 24  # a dozen short examples pack into so few samples that 3 epochs would teach nothing
@@ -85,7 +87,7 @@ def _optimizer(config: Config) -> str:
         )
     if name:
         return name
-    if has_clip or config.optimizer.lr or config.model.source:  # a rate that comes with no name is taken for AdamW's
+    if has_clip or config.model.source:
         return "adamw"
     return optimizer_for(config.model.d_model, config.tokens_per_step)
 

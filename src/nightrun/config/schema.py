@@ -57,7 +57,7 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "lion", "muon"] | None = None
     """The update rule. `muon` is for the blocks' matrices, with the first of `betas` as its momentum, and leaves the
     other weights to AdamW. Default: `muon` for a new model up to width 512 with at least 4 tokens a step for each unit
-    of width, and otherwise, or with `lr` or `update_clip`, `adamw`."""
+    of width, and otherwise, or with `update_clip`, `adamw`."""
     lr: Number | None = Field(default=None, gt=0, le=1e6)
     """Peak learning rate. Default: 2e-3 at width 128, and less for wider models. A fifth of that for Lion, and three
     times for Muon on a new model. With `model.from` and no LoRA, a tenth."""

@@ -2,7 +2,7 @@
 
 from nightrun.data.corpus import Corpus, PreparedSource, check_enough_data, training_samples
 from nightrun.data.dataset import Batch, Dataset
-from nightrun.data.prepare import prepare_corpus, tokenizer_of_run
+from nightrun.data.prepare import has_chat, prepare_corpus, tokenizer_of_run
 from nightrun.data.reading import find_files
 from nightrun.data.tokenizer import Tokenizer
 from nightrun.data.tokenizer_files import load_tokenizer
@@ -15,6 +15,7 @@ __all__ = [
     "Tokenizer",
     "check_enough_data",
     "find_files",
+    "has_chat",
     "load_tokenizer",
     "prepare_corpus",
     "tokenizer_of_run",

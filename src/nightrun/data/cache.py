@@ -1,12 +1,12 @@
 """The folder of prepared sources, which any number of runs can share."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from nightrun.data.cache_folder import cache_folder as cache_folder
 from nightrun.data.corpus import PreparedSource
 from nightrun.data.locks import Lock, take_lock
 from nightrun.data.preparing.recipe import digest_of
@@ -17,11 +17,6 @@ from nightrun.files import sync, write_atomically
 ALWAYS_READ_BYTES = 2**24  # more than this is taken to be unchanged while its files' sizes and dates are
 
 Build = Callable[[Path, Path], None]  # given a folder to work in, fills an empty one with shards
-
-
-def cache_folder(configured: str | None) -> Path:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nightrun")
-    return Path(os.path.expanduser(configured or os.environ.get("NIGHTRUN_CACHE") or default)).resolve() / "tokens"
 
 
 def remembered(note: Path, compute: Callable[[], str]) -> str:
@@ -37,14 +32,14 @@ def remembered(note: Path, compute: Callable[[], str]) -> str:
 
 def load_or_build(entry: Path, work: Path, build: Build) -> PreparedSource:
     """The entry appears only once it is whole. Until then `work` is kept, so that another call can go on."""
-    if source := _load(entry):
+    if source := load_entry(entry):
         return source
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with open(work.with_suffix(".lock"), "a") as lock:
             if take_lock(lock, wait=True) == Lock.UNSUPPORTED:  # each run then builds, and the first to finish wins
                 work = work.with_suffix(f".{uuid.uuid4().hex}.work")
-            source = _load(entry) or _build(entry, work, build)
+            source = load_entry(entry) or _build(entry, work, build)
             shutil.rmtree(work, ignore_errors=True)
     except OSError as error:
         raise InputError(
@@ -54,7 +49,7 @@ def load_or_build(entry: Path, work: Path, build: Build) -> PreparedSource:
     return source
 
 
-def _load(entry: Path) -> PreparedSource | None:
+def load_entry(entry: Path) -> PreparedSource | None:
     try:
         shards = [shard.stat() for shard in sorted(entry.glob("*.tokens"))]
     except OSError:
@@ -76,7 +71,7 @@ def _build(entry: Path, work: Path, build: Build) -> PreparedSource:
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     build(work, draft)
-    if source := _load(entry):
+    if source := load_entry(entry):
         return source
     shutil.rmtree(entry, ignore_errors=True)
     try:
@@ -85,6 +80,6 @@ def _build(entry: Path, work: Path, build: Build) -> PreparedSource:
         if not entry.is_dir():  # otherwise another run has just put its own there
             raise
     sync(entry.parent)
-    if source := _load(entry):
+    if source := load_entry(entry):
         return source
     raise OSError(None, f"{entry.name} does not read back as written")

@@ -6,8 +6,9 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
+from nightrun.data.chat.marks import IGNORED
 from nightrun.data.chat.samples import read_sample
-from nightrun.data.corpus import Corpus, StoredSource
+from nightrun.data.corpus import Corpus, Split, StoredSource
 from nightrun.data.mixing import Mix, Phases
 from nightrun.data.shard_reader import ShardReader
 from nightrun.data.shuffle import EpochOrder
@@ -21,6 +22,12 @@ class Batch:
     targets: NDArray[np.int64]
     documents: NDArray[np.int64] | None = None
     """If given, a token attends only to those with its own number."""
+
+
+def whole_samples(corpus: Corpus, name: str, seq_len: int) -> int:
+    """The samples that hold all of a validation set. The last one of plain text is padded."""
+    packing = corpus.packings.get(name)
+    return packing.training if packing else -(-(corpus.sources[name].tokens - 1) // seq_len)
 
 
 class Dataset:
@@ -38,12 +45,15 @@ class Dataset:
         reader: ShardReader | None = None,
         mask_documents: bool = False,
     ) -> None:
-        self._sources, self._packings = corpus.sources, corpus.packings
+        apart = corpus.validation or Corpus(sources={})
+        self.validation_sets = sorted(apart.sources)
+        self._sources, self._packings = corpus.sources | apart.sources, corpus.packings | apart.packings
         self._mask_documents = mask_documents
         self._seq_len = seq_len
         self._seed = seed
         self._shuffle = shuffle
         self._splits = {name: corpus.split(name, seq_len, holdout) for name in corpus.sources}
+        self._splits |= {name: Split(0, whole_samples(apart, name, seq_len)) for name in apart.sources}
         for _, weights in phases:
             for name, weight in weights.items():
                 if weight > 0 and not (name in self._splits and self._splits[name].training):
@@ -70,7 +80,8 @@ class Dataset:
         split = self._splits[source]
         if not 0 <= first <= first + count <= split.validation:
             raise IndexError(f"{source} has {split.validation} validation samples, not {first} to {first + count - 1}")
-        return self._batch([(source, split.training + i) for i in range(first, first + count)], shift=1)
+        samples = [(source, split.training + i) for i in range(first, first + count)]
+        return self._batch(samples, shift=0 if source in self.validation_sets else 1)
 
     def look_ahead(self, first: int, soon: int, end: int, validation_samples: int) -> None:
         """Have shards fetched for the sources that are drawn between the samples `first` and `soon`, up to `end`."""
@@ -132,12 +143,18 @@ class Dataset:
     def _batch(self, samples: list[tuple[str, int]], shift: int = 0) -> Batch:
         """Samples of plain text start `shift` tokens later."""
         rows = np.empty((len(samples), self._seq_len + 1), np.uint32)
+        short = {}  # only the last sample of a validation set is
         for row, (name, index) in enumerate(samples):
             if name not in self._packings:
-                self._shards.read_into(rows[row], self._sources[name], index * self._seq_len + shift)
+                source, first = self._sources[name], index * self._seq_len + shift
+                if (left := source.tokens - first) <= self._seq_len:
+                    rows[row], short[row] = source.end_id, left
+                self._shards.read_into(rows[row, :left], source, first)
         # One block: the allocator would hand two back to the system after each batch, and fault them in again.
         inputs, targets = np.empty((2, len(samples), self._seq_len), np.int64)
         inputs[:], targets[:] = rows[:, :-1], rows[:, 1:]
+        for row, left in short.items():
+            targets[row, left - 1 :] = IGNORED
         if not self._packings or self._packings.keys().isdisjoint(name for name, _ in samples):
             return Batch(inputs, targets)
         documents, apart = np.zeros_like(inputs), self._mask_documents

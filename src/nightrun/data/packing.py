@@ -47,10 +47,10 @@ def _cut(text: str, earliest: int, latest: int) -> int:
 
 
 def encode_pieces(pieces: Sequence[Piece], tokenizer: Tokenizer) -> tuple[Ids, list[int]]:
-    """The ids, with the end token after each document, and how many of them each piece has."""
+    """The ids, with each document between the start token and the end token, and how many of them each piece has."""
     encoded = tokenizer.encode_batch([piece.lead + piece.text for piece in pieces])
     leads = iter(tokenizer.encode_batch([piece.lead for piece in pieces if piece.lead]))
-    end = np.array([tokenizer.end_id], np.uint32)
+    start, end = np.array(tokenizer.start_ids, np.uint32), np.array([tokenizer.end_id], np.uint32)
     parts: list[Ids] = [end[:0]]
     lengths = []
     for piece, ids in zip(pieces, encoded, strict=True):
@@ -58,6 +58,8 @@ def encode_pieces(pieces: Sequence[Piece], tokenizer: Tokenizer) -> tuple[Ids, l
             lead = next(leads)
             token_spans_cut = not np.array_equal(ids[: len(lead)], lead)
             ids = tokenizer.encode_batch([piece.text])[0] if token_spans_cut else ids[len(lead) :]
+        elif len(start):
+            ids = np.concatenate([start, ids])
         parts += [ids, end] if piece.ends_document else [ids]
         lengths.append(len(ids) + piece.ends_document)
     return np.concatenate(parts), lengths

@@ -1,25 +1,29 @@
 """The sources of a run. Raw files are tokenised once into the cache, and found again by their content."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
-import xxhash
+import numpy as np
 
 from nightrun.config.data import DataConfig, SourceConfig
-from nightrun.data.cache import ALWAYS_READ_BYTES, cache_folder, load_or_build, remembered
+from nightrun.data.cache import cache_folder, load_or_build
 from nightrun.data.chat.encoding import ChatEncoder
 from nightrun.data.chat.files import read_conversations, reading_of
+from nightrun.data.chat.marks import LAST
 from nightrun.data.chat.samples import pack_source
+from nightrun.data.content_hash import content_hash
 from nightrun.data.corpus import Corpus, PreparedSource
+from nightrun.data.earlier_tokens import tokens_of_format_1
 from nightrun.data.preparing.inputs import Inputs
 from nightrun.data.preparing.pipeline import TOKENISING, Pipeline
 from nightrun.data.preparing.recipe import Recipe, digest_of
-from nightrun.data.preparing.report import read_report
-from nightrun.data.reading import Document, InputFile, read_documents, reading
+from nightrun.data.preparing.report import BadRecords, read_report
+from nightrun.data.reading import Document, find_inputs, read_documents, reading
 from nightrun.data.shards import FORMAT, SHARD_TOKENS
 from nightrun.data.stored import open_stored
 from nightrun.data.tokenizer import Ids, Tokenizer
@@ -32,30 +36,80 @@ Progress = Callable[[str, int, int], None]
 
 
 def prepare_corpus(
-    config: DataConfig, tokenizer: Tokenizer, progress: Progress | None = None, *, shard_tokens: int = SHARD_TOKENS
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    progress: Progress | None = None,
+    *,
+    shard_tokens: int = SHARD_TOKENS,
+    of_format_1: Mapping[str, str] | None = None,
 ) -> Corpus:
-    """`progress` gets a source's name, its bytes done and its bytes in all. A cached source does not call it."""
-    cache, tokenizer = cache_folder(config.cache_dir), with_given_template(tokenizer, config.chat_template)
-    stored = {name: open_stored(name, source, config, tokenizer) for name, source in config.sources.items()}
-    raw = {}
-    for name, source in config.sources.items():  # every path is checked before any slow work starts
-        if not stored[name]:
-            files = RawSource(name, source, cache)
-            with _naming(name):
-                recipe = Recipe.of(source, tokenizer, chat=files.reading == "chat")
-            raw[name] = partial(files.tokenised, recipe, shard_tokens, progress)
-    sources, packings = {name: stored[name] or raw[name]() for name in config.sources}, {}
-    for name, prepared in sources.items():
-        if prepared.is_chat and config.seq_len:
-            with _naming(name):
-                packings[name] = pack_source(prepared, config)
-    return Corpus(sources=sources, packings=packings)
+    """`progress` gets a source's name, its bytes done and its bytes in all. A cached source does not call it.
+
+    `of_format_1` has the digests that a run of that format recorded. Its sources go on with those tokens.
+    """
+    tokenizer, recorded = with_given_template(tokenizer, config.chat_template), of_format_1 or {}
+
+    def opened(name: str, source: SourceConfig) -> Callable[[], PreparedSource]:
+        with _naming(name, "validation" if name in config.validation else "sources"):
+            if stored := open_stored(name, source, config, tokenizer):
+                return lambda: stored
+            files = RawSource(name, source, cache_folder(config.cache_dir))
+            recipe = Recipe.of(source, tokenizer, chat=files.reading == "chat")
+            return partial(files.tokenised, recipe, shard_tokens, progress)
+
+    def prepared(name: str, source: SourceConfig) -> PreparedSource:
+        if name not in recorded:
+            return new[name]()
+        with suppress(InputError):
+            if (stored := open_stored(name, source, config, tokenizer)) and stored.digest == recorded[name]:
+                return stored
+        return tokens_of_format_1(source, recorded[name], tokenizer, config, lambda each: opened(name, each)())
+
+    def corpus_of(group: str, config: DataConfig) -> Corpus:
+        sources, packings = {}, {}
+        for name, source in getattr(config, group).items():
+            with _naming(name, group):
+                sources[name] = prepared(name, source)
+                if sources[name].is_chat and config.seq_len:
+                    packings[name] = pack_source(sources[name], config)
+        return Corpus(sources=sources, packings=packings)
+
+    # Every path is checked before any slow work starts.
+    new = {name: opened(name, source) for name, source in config.sources.items() if name not in recorded}
+    new |= {name: opened(name, source) for name, source in config.validation.items()}
+    _refuse_training_on_validation(config)
+    corpus = corpus_of("sources", config)
+    if not config.validation:
+        return corpus
+    return corpus.model_copy(update={"validation": corpus_of("validation", config.model_copy(update={"holdout": 0.0}))})
+
+
+def _files_in(source: SourceConfig) -> set[str]:
+    places = source.paths
+    with suppress(InputError):  # a web server need not list a folder of shards
+        places = [file.location for file in find_inputs(source.paths)]
+    return {place if is_url(place) else os.path.realpath(place) for place in places}
+
+
+def _refuse_training_on_validation(config: DataConfig) -> None:
+    apart = {name: _files_in(source) for name, source in config.validation.items()}
+    trained = {name: _files_in(source) for name, source in config.sources.items() if apart and source.weight != 0}
+    for name, held_out in product(trained, apart):
+        if both := trained[name] & apart[held_out]:
+            raise InputError(
+                f"{min(both)} is in `data.validation.{held_out}` and in `data.sources.{name}`, so the run would train "
+                "on its validation set. Move it away from the source, or name the source's files with a glob."
+            )
+
+
+def has_chat(corpus: Corpus) -> bool:
+    return bool(corpus.packings or (corpus.validation and corpus.validation.packings))
 
 
 def tokenizer_of_run(config: DataConfig, tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
     """With the chat template that the corpus was made with, so that the model is asked as it was taught."""
     tokenizer = with_given_template(tokenizer, config.chat_template)
-    return tokenizer.with_chat_template() if corpus.packings else tokenizer
+    return tokenizer.with_chat_template() if has_chat(corpus) else tokenizer
 
 
 class RawSource:
@@ -70,6 +124,8 @@ class RawSource:
             self.reading = reading_of(self._inputs.files, source.form, source.field)
         self.bytes_total = self._inputs.size
         self.bytes_done = 0
+        self.unanswered = BadRecords()
+        """The conversations that `examples` has passed over so far, as they have no answer to train on."""
 
     def tokenised(self, recipe: Recipe, shard_tokens: int, progress: Progress | None) -> PreparedSource:
         def report(stage: str, done: int, total: int) -> None:
@@ -81,7 +137,7 @@ class RawSource:
             pipeline.tokenise()
             pipeline.join(out, shard_tokens=shard_tokens, origin=origin)
 
-        origin = digest_of(FORMAT, shard_tokens, recipe.digest, self._content_hash())
+        origin = digest_of(FORMAT, shard_tokens, recipe.digest, content_hash(self._inputs, self._cache))
         places = [path if is_url(path) else os.path.abspath(path) for path in self._inputs.paths]
         # Named by the paths, so that after one file is repaired the work on the others is found again.
         work = digest_of(recipe.digest, places)
@@ -95,11 +151,13 @@ class RawSource:
         return self._read(partial(read_documents, field=self._field, on_bad_record=on_bad_record))
 
     def examples(self, tokenizer: Tokenizer, on_bad_record: Callable[[str], None] | None = None) -> Iterator[Ids]:
-        """The marked ids of each conversation that has an answer."""
+        """The marked ids of each example. A conversation gives several if its template rewrites earlier turns."""
         encoder = ChatEncoder(tokenizer)
         for conversation in self._read(partial(read_conversations, on_bad_record=on_bad_record)):
-            if (ids := encoder.encode([conversation], on_bad_record)[0]) is not None:
-                yield ids
+            if not conversation.turns:
+                self.unanswered.add(1, [conversation.place])
+            elif (ids := encoder.encode([conversation], on_bad_record)[0]) is not None:
+                yield from np.split(ids, np.flatnonzero(ids & LAST)[:-1] + 1)
 
     def _read(self, read: Callable[..., Iterator[T]]) -> Iterator[T]:
         """Sets `bytes_done` on the way."""
@@ -112,31 +170,14 @@ class RawSource:
     def _advance(self, start: int, done: int) -> None:
         self.bytes_done = start + done
 
-    def _content_hash(self) -> str:
-        """File names count only as far as they tell the format."""
-        inputs = self._inputs
-
-        def compute() -> str:
-            return digest_of(*map(_identity, inputs.files, inputs.fingerprints))
-
-        if inputs.size <= ALWAYS_READ_BYTES:
-            return compute()
-        return remembered(self._cache / f"{digest_of(inputs.fingerprints)}.content", compute)
-
-
-def _identity(file: InputFile, fingerprint: str) -> str:
-    if not os.path.isfile(file.location):  # a download costs too much to be made twice
-        return fingerprint
-    content = xxhash.xxh3_128(file.format.encode())
-    with reading(file), open(file.location, "rb") as raw:
-        for block in iter(partial(raw.read, 2**20), b""):
-            content.update(block)
-    return content.hexdigest()
-
 
 @contextmanager
-def _naming(source: str | None) -> Iterator[None]:
+def _naming(source: str | None, group: str = "sources") -> Iterator[None]:
+    """Starts an error's message with the source's key, once."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"data.sources.{source}: {error}" if source else str(error)) from error
+        message = str(error).removeprefix(f"data.sources.{source}: ")
+        message = message.replace(f"data.sources.{source}.field", f"data.{group}.{source}.field")
+        is_named = source is None or message.startswith(f"data.{group}.{source}")
+        raise InputError(message if is_named else f"data.{group}.{source}: {message}") from error

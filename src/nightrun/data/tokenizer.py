@@ -27,6 +27,18 @@ MAX_FILE_BYTES = 256 * 2**20
 BYTES_END_TOKEN = "<|endoftext|>"
 CHOICES = "Set data.tokenizer to `bytes`, a Hugging Face name such as openai-community/gpt2, or a tokenizer.json."
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+SAVED_FILES = ("tokenizer_config.json", chat.TEMPLATE_FILE, "tokenizer.json")
+# Keys of a tokenizer_config.json that change nothing here, and that other tools read from an export.
+EXPORTED_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "additional_special_tokens")
+_FIXED_SETTINGS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
+SAVED_SETTINGS = (*_FIXED_SETTINGS, *EXPORTED_SETTINGS, "chat_template", "extra_special_tokens")
+_USUAL_NAMES = tuple(f"{name}_token" for name in ("bos", "unk", "pad", "sep", "cls", "mask"))
+
 
 class Tokenizer(ABC):
     """Encoding adds no special tokens, and text that spells one stays text."""
@@ -37,9 +49,11 @@ class Tokenizer(ABC):
         self.end_token = end_token
         self.end_id = end_id
         self.digest = hashlib.sha256(json.dumps([spec, end_id], sort_keys=True).encode()).hexdigest()
+        self.start_ids: list[int] = []  # what comes before each document, and before a prompt of plain text
         self.chat_template: str | None = None
         self.tool_template: str | None = None  # that named `tool_use`, which some models have beside the default
         self.named_tokens: dict[str, str] = {}  # `bos_token` and its like, which templates refer to
+        self.exported_settings: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key not in ("_aliased", "_special_pattern")}
@@ -63,6 +77,24 @@ class Tokenizer(ABC):
         """Of the end token or an added one, as a template writes it."""
         added = {each["id"]: each["content"] for each in self.spec.get("added_tokens", [])}
         return self.end_token if token == self.end_id else added[token]
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        pieces = self.spec["model"]["vocab"]
+        ids = pieces if isinstance(pieces, dict) else {piece: number for number, (piece, _) in enumerate(pieces)}
+        return ids | {token["content"]: token["id"] for token in self.spec.get("added_tokens", [])}
+
+    def has_the_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same in both. One may have added tokens that the other lacks."""
+        fewer, more = sorted((self, other), key=lambda tokenizer: tokenizer.vocab_size)
+        added = {token["content"] for token in more.spec.get("added_tokens", [])}
+        small, large = fewer.vocabulary, more.vocabulary
+        return self.end_id == other.end_id and small.items() <= large.items() and large.keys() - small.keys() <= added
+
+    def with_start_ids(self, start_ids: Sequence[int]) -> Self:
+        other = shallow_copy(self)
+        other.start_ids = list(start_ids)
+        return other
 
     def with_chat_template(self, template: str | None = None) -> Self:
         """With this template, else with its own, else with the default."""
@@ -104,40 +136,59 @@ class Tokenizer(ABC):
 
     @property
     def chat_digest(self) -> str:
-        settings = self.with_chat_template().chat_settings
+        settings = self.with_chat_template().chat_settings | (
+            {"tools": self.tool_template} if self.tool_template else {}
+        )
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
         return chat.any_of({*special_tokens(self.spec), self.end_token})
 
-    def is_saved_in(self, folder: Path) -> bool:
-        """Of a run's folder, whose vocabulary cannot change. A chat template can come later, with a new source."""
-        if not (folder / "tokenizer.json").exists():  # the last of the files
-            return False
-        settings = folder / "tokenizer_config.json"
-        return self.chat_template is None or (
-            settings.exists() and self.chat_settings.items() <= read_object(settings).items()
-        )
-
     def save(self, folder: str | Path) -> None:
-        """Write the files that `load_tokenizer` and transformers' `AutoTokenizer` read."""
+        """Write the files that `load_tokenizer` and transformers' `AutoTokenizer` read, unless they are there."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": self.end_token,
-            "pad_token": self.end_token,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            **self.chat_settings,
+        # Templates under names go into the settings alone, where every release of transformers finds them.
+        texts = (
+            json.dumps(self._saved_settings(), indent=1) + "\n",
+            None if self.tool_template else self.chat_template,
+            json.dumps(self.spec | {"post_processor": self._start_processor()}, ensure_ascii=False) + "\n",
+        )
+        for path, text in zip((folder / file for file in SAVED_FILES), texts, strict=True):
+            if text is None:
+                path.unlink(missing_ok=True)
+            elif not path.exists() or path.read_bytes() != text.encode():
+                write_atomically(path, text)
+
+    def _saved_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {**_FIXED_SETTINGS, "eos_token": self.end_token, "pad_token": self.end_token}
+        settings |= self.named_tokens | self.exported_settings
+        if unusual := {name: token for name, token in self.named_tokens.items() if name not in _USUAL_NAMES}:
+            settings["extra_special_tokens"] = unusual
+        if self.tool_template:
+            named = {"default": self.chat_template, "tool_use": self.tool_template}
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in named.items() if text]
+        elif self.chat_template:
+            settings["chat_template"] = self.chat_template
+        return settings
+
+    def _start_processor(self) -> dict[str, Any] | None:
+        """The `post_processor` of a tokenizer.json that puts `start_ids` before each text."""
+        if not self.start_ids:
+            return None
+        spellings = {number: token for token, number in self.vocabulary.items()}
+        start = {"id": "start", "ids": self.start_ids, "tokens": [spellings[number] for number in self.start_ids]}
+        first, second = (
+            [{"SpecialToken": {"id": "start", "type_id": number}}, {"Sequence": {"id": text, "type_id": number}}]
+            for number, text in enumerate("AB")
+        )
+        return {
+            "type": "TemplateProcessing",
+            "single": first,
+            "pair": first + second,
+            "special_tokens": {"start": start},
         }
-        if self.chat_template is None:
-            (folder / chat.TEMPLATE_FILE).unlink(missing_ok=True)
-        else:
-            write_atomically(folder / chat.TEMPLATE_FILE, self.chat_template)
-        write_atomically(folder / "tokenizer_config.json", json.dumps(settings, indent=1) + "\n")
-        write_atomically(folder / "tokenizer.json", json.dumps(self.spec, ensure_ascii=False) + "\n")
 
 
 class ByteTokenizer(Tokenizer):

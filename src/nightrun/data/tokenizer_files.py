@@ -1,19 +1,23 @@
-"""Finds a tokenizer by its name, path or URL, and reads it with its end token and chat template."""
+"""Reads a tokenizer as transformers does, with the tokens that start and end a document, and its chat template."""
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from nightrun import storage
+from nightrun.data import auto_tokenizer
 from nightrun.data import chat_template as chat
-from nightrun.data import hub
+from nightrun.data.auto_tokenizer import Description
+from nightrun.data.cache_folder import cache_folder
 from nightrun.data.tokenizer import (
     BYTES_END_TOKEN,
     CHOICES,
+    EXPORTED_SETTINGS,
+    SAVED_SETTINGS,
+    TOOL_TEMPLATE_FILE,
     ByteTokenizer,
     Spec,
     Tokenizer,
@@ -22,54 +26,170 @@ from nightrun.data.tokenizer import (
     read_object,
     special_tokens,
 )
+from nightrun.data.tokenizer_lookup import Files, NoTokenizer, files_of
 from nightrun.errors import InputError
 
-Finder = Callable[[str], Path | None]  # a file that accompanies a tokenizer.json, by name
 MAX_VOCABULARY = 2**24
 USUAL_END_TOKENS = (BYTES_END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_NO_LIMIT = 10**12  # transformers writes 1e30 as the `model_max_length` of a tokenizer that has none
 
 
-def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
-    """`name` is `bytes`, a Hugging Face name, a folder or a tokenizer.json. `end_token` defaults to its own."""
-    if name == "bytes":
-        return _byte_tokenizer(end_token)
-    if storage.is_url(name):
-        return _from_url(name, end_token)
-    file, beside = _locate(name)
-    tokenizer = _from_file(name, file, beside, end_token)
-    _add_chat_settings(tokenizer, beside)
+def load_tokenizer(
+    name: str,
+    end_token: str | None = None,
+    start_token: str | None = "auto",
+    add_tokens: Sequence[str] = (),
+    *,
+    cache_dir: str | None = None,
+    as_written: bool = False,
+) -> Tokenizer:
+    """`name` is `bytes`, a Hugging Face name, a folder or a tokenizer.json. The rest are the keys of `data`.
+
+    With `as_written`, tokenizer.json is taken at its word, and transformers is not asked.
+    """
+    if name == "bytes" and end_token is None and start_token in ("auto", None) and not add_tokens:
+        return ByteTokenizer()  # without importing a library
+    description = {"spec": bytes_spec(), "settings": {}}
+    if name != "bytes":
+        with files_of(name) as files:
+            description = _described(name, files, cache_dir, as_written)
+    return _built(name, description, end_token, start_token, add_tokens)
+
+
+def tokenizer_of_model(name: str, *, trust_remote_code: bool = False) -> Tokenizer | None:
+    """The tokenizer in a model's folder or repository, if there is one."""
+    with suppress(NoTokenizer), files_of(name) as files:
+        if trust_remote_code and "auto_map" in _object_in(files, "tokenizer_config.json"):
+            return _built(name, auto_tokenizer.described_by_own_code(name))
+        return _built(name, _described(name, files, None, as_written=False))
+    return None
+
+
+def _object_in(files: Files, file: str) -> dict[str, Any]:
+    return read_object(files[file]) if file in files else {}
+
+
+def _described(name: str, files: Files, cache_dir: str | None, as_written: bool) -> Description:
+    spec, model = _object_in(files, "tokenizer.json"), _object_in(files, "config.json")
+    settings = _object_in(files, "special_tokens_map.json") | _object_in(files, "tokenizer_config.json")
+    settings = {
+        key: value.get("content", value) if isinstance(value, dict) else value for key, value in settings.items()
+    }
+    if chat.TEMPLATE_FILE in files:  # as in transformers, these files replace all the templates in the settings
+        named = {"default": chat.TEMPLATE_FILE, "tool_use": TOOL_TEMPLATE_FILE}
+        settings["chat_template"] = {
+            key: read_template(str(files[file])) for key, file in named.items() if file in files
+        }
+    backend = _build_backend(files["tokenizer.json"], spec) if "tokenizer.json" in files else None
+    description = {"spec": spec, "settings": settings}
+    if backend is None or not (as_written or _says_all(spec, settings, model, files)):
+        description = auto_tokenizer.described(name, files, cache_folder(cache_dir))
+    number = model.get("eos_token_id")
+    number = number[0] if isinstance(number, list) and number else number
+    if backend and not settings.get("eos_token") and isinstance(number, int) and 0 <= number < MAX_VOCABULARY:
+        description["settings"]["eos_token"] = backend.id_to_token(number)  # a class's default may not be the model's
+    return description
+
+
+def _says_all(spec: Spec, settings: dict[str, Any], model: dict[str, Any], files: Files) -> bool:
+    """Whether transformers would take this tokenizer.json as it is, as it does those that nightrun saves."""
+    # An end token may be an ordinary piece, and stands in for a missing pad token.
+    known = {None, settings.get("eos_token"), *special_tokens(spec)} if _is_text(settings.get("eos_token")) else {None}
+    extra = settings.get("additional_special_tokens") or []
+    tokens = [*(value for key, value in settings.items() if key.endswith("_token")), *extra]
+    return (
+        settings.get("tokenizer_class", _GENERIC_CLASSES[0]) in _GENERIC_CLASSES
+        and all(key in SAVED_SETTINGS or key.endswith("_token") for key in settings)
+        and all((token is None or _is_text(token)) and token in known for token in tokens)
+        and model.get("model_type") in ((None, "mpt") if "tokenizer_class" in settings else (None,))
+        and "added_tokens.json" not in files
+    )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _built(
+    name: str,
+    description: Description,
+    end_token: str | None = None,
+    start_token: str | None = "auto",
+    add_tokens: Sequence[str] = (),
+) -> Tokenizer:
+    spec, settings = dict(description["spec"]), description["settings"]
+    # The saved tokenizer must encode as training does: whole, repeatably, and with no additions but the start token.
+    spec.update(truncation=None, padding=None)
+    if spec["model"].get("dropout"):
+        spec["model"] = spec["model"] | {"dropout": None}
+    backend = _build_backend(name, spec)
+    start_ids = _start_ids(backend)
+    backend.post_processor = spec["post_processor"] = None
+    if add_tokens:
+        backend.add_special_tokens(list(add_tokens))
+        spec["added_tokens"] = json.loads(backend.to_str())["added_tokens"]
+    usual = (token for token in USUAL_END_TOKENS if token in special_tokens(spec))
+    own_end = settings.get("eos_token") if _is_text(settings.get("eos_token")) else next(usual, None)
+    tokenizer = _with_end_token(name, spec, backend, end_token or own_end)
+    if start_token != "auto":
+        start_ids = [] if start_token is None else [_id_of(name, spec, backend, start_token, "start")]
+    tokenizer.start_ids = start_ids
+    _add_settings(tokenizer, settings)
     return tokenizer
 
 
-def _from_file(name: str, file: Path, beside: Finder, end_token: str | None) -> Tokenizer:
-    spec = read_object(file)
+def _start_ids(backend: Any) -> list[int]:
+    """The ids that the tokenizer puts before a text."""
+    bare = backend.encode("a", add_special_tokens=False) if backend.post_processor else None
+    dressed = backend.post_process(bare) if bare else None
+    return dressed.ids[: dressed.sequence_ids.index(0)] if dressed else []
+
+
+def _with_end_token(name: str, spec: Spec, backend: Any, end_token: str | None) -> Tokenizer:
     if spec == bytes_spec():
-        return _byte_tokenizer(end_token)
-    backend = _build_backend(file, spec)
-    end_token = end_token or _own_end_token(spec, backend, beside)
-    if end_token is None or backend.token_to_id(end_token) is None:
-        problem = "does not say which token ends a document" if end_token is None else f"has no token {end_token!r}"
+        if end_token != BYTES_END_TOKEN:
+            raise InputError(
+                f"The `bytes` tokenizer ends documents with id 256, not {end_token!r}. Remove data.end_token."
+            )
+        return ByteTokenizer()
+    _id_of(name, spec, backend, end_token, "end")
+    listed = spec.get("added_tokens", [])
+    if any(token["content"] == end_token and not token["special"] for token in listed):
+        spec["added_tokens"] = [
+            token | {"special": True} if token["content"] == end_token else token for token in listed
+        ]
+        backend = _build_backend(name, spec)
+    return TrainedTokenizer(spec, backend, str(end_token))
+
+
+def _id_of(name: str, spec: Spec, backend: Any, token: str | None, role: str) -> int:
+    if token is None or (number := backend.token_to_id(token)) is None:
+        problem = "does not say which token ends a document" if token is None else f"has no token {token!r}"
         examples = ", ".join(map(repr, special_tokens(spec)[:8]))
         advice = f"one of its special tokens: {examples}" if examples else "a token in its vocabulary"
-        raise InputError(f"The tokenizer {name} {problem}. Set data.end_token to {advice}.")
-    unprotected = [t for t in spec.get("added_tokens", []) if t["content"] == end_token and not t["special"]]
-    if unprotected:
-        unprotected[0]["special"] = True
-        backend = _build_backend(file, spec)
-    return TrainedTokenizer(spec, backend, end_token)
+        raise InputError(
+            f"The tokenizer {name} {problem}. Set data.{role}_token to {advice}; data.add_tokens adds others."
+        )
+    return int(number)
 
 
-def _add_chat_settings(tokenizer: Tokenizer, beside: Finder) -> None:
-    settings = read_object(file) if (file := beside("tokenizer_config.json")) else {}
-    tokenizer.chat_template = chat.template_in(settings)
-    if file := beside(chat.TEMPLATE_FILE):
-        tokenizer.chat_template = read_template(str(file))
-    if "bos_token" not in settings and (file := beside("special_tokens_map.json")):
-        settings = read_object(file) | settings
-    for name in chat.TOKEN_NAMES:
-        token = settings[name].get("content") if isinstance(settings.get(name), dict) else settings.get(name)
-        if isinstance(token, str) and token in special_tokens(tokenizer.spec):
-            tokenizer.named_tokens[name] = token
+def _add_settings(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    templates = settings.get("chat_template")
+    if isinstance(templates, list):
+        templates = {each.get("name"): each.get("template") for each in templates if isinstance(each, dict)}
+    templates = templates if isinstance(templates, dict) else {"default": templates}
+    tokenizer.chat_template, tokenizer.tool_template = (
+        each if isinstance(each := templates.get(name), str) and each.strip() else None
+        for name in ("default", "tool_use")
+    )
+    special = special_tokens(tokenizer.spec)
+    for key, token in settings.items():
+        if key.endswith("_token") and key != "eos_token" and token in special:
+            tokenizer.named_tokens[key] = token
+    tokenizer.exported_settings = {key: settings[key] for key in EXPORTED_SETTINGS if settings.get(key)}
+    if not isinstance(length := settings.get("model_max_length"), int) or length > _NO_LIMIT:
+        tokenizer.exported_settings.pop("model_max_length", None)
 
 
 def with_given_template(tokenizer: Tokenizer, given: str | None) -> Tokenizer:
@@ -92,80 +212,13 @@ def read_template(location: str) -> str:
     return template
 
 
-def _from_url(url: str, end_token: str | None) -> Tokenizer:
-    address = url.partition("?")[0]
-    folder = address.rpartition("/")[0] if address.endswith(".json") else url
-    sources = {"tokenizer.json": url if address.endswith(".json") else storage.join(url, "tokenizer.json")}
-    if address == url:  # a signature is good for one file
-        sources |= {name: storage.join(folder, name) for name in ("tokenizer_config.json", chat.TEMPLATE_FILE)}
-    with TemporaryDirectory() as copy:
-        for name, source in sources.items():
-            with suppress(FileNotFoundError):
-                Path(copy, name).write_bytes(storage.read_bytes(source))
-        try:
-            return load_tokenizer(copy, end_token)
-        except InputError as error:
-            raise InputError(str(error).replace(copy, folder)) from error
-
-
-def _byte_tokenizer(end_token: str | None) -> Tokenizer:
-    if end_token not in (None, BYTES_END_TOKEN):
-        raise InputError(f"The `bytes` tokenizer ends documents with id 256, not {end_token!r}. Remove data.end_token.")
-    return ByteTokenizer()
-
-
-def _locate(name: str) -> tuple[Path, Finder]:
-    path = Path(os.path.expanduser(name))
-    if os.path.exists(path):
-        file = path / "tokenizer.json" if path.is_dir() else path
-        if not file.is_file():
-            raise InputError(f"{name} holds no tokenizer.json. {CHOICES}")
-        return file, lambda other: file.with_name(other) if file.with_name(other).is_file() else None
-    if name.endswith(".json") or not hub.could_be_on_hub(name):
-        raise InputError(f"There is no tokenizer at {name}. {CHOICES}")
-    downloaded = _download(name, "tokenizer.json")
-    if downloaded is None:
-        raise InputError(f"No tokenizer.json was found for {name}, on this machine or at Hugging Face. {CHOICES}")
-    return downloaded, lambda other: _download(name, other)
-
-
-def _download(repository: str, file: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        # A copy from an earlier start wins, so that it needs no network.
-        if (cached := try_to_load_from_cache(repository, file)) is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        return hub.download(repository, file)
-    except hub.NotOnHub as error:
-        raise InputError(f"The tokenizer {repository} is not a local path, and {error}. {CHOICES}") from error
-
-
-def _build_backend(file: Path, spec: Spec) -> Any:
-    """Also edits `spec`, so that the saved tokenizer encodes as training did: whole, repeatably, with no additions."""
+def _build_backend(name: str | Path, spec: Spec) -> Any:
     import tokenizers
 
     try:
-        spec.update(truncation=None, padding=None, post_processor=None)
-        if spec["model"].get("dropout"):
-            spec["model"]["dropout"] = None
         backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
     except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"{file} is not a Hugging Face tokenizer.json ({error}). {CHOICES}") from error
+        raise InputError(f"{name} is not a Hugging Face tokenizer.json ({error}). {CHOICES}") from error
     if max(backend.get_vocab().values(), default=0) >= MAX_VOCABULARY:
-        raise InputError(f"{file} has token ids above the limit of {MAX_VOCABULARY - 1:,}. {CHOICES}")
+        raise InputError(f"{name} has token ids above the limit of {MAX_VOCABULARY - 1:,}. {CHOICES}")
     return backend
-
-
-def _own_end_token(spec: Spec, backend: Any, beside: Finder) -> str | None:
-    for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
-        file = beside(name)
-        settings = read_object(file) if file else {}
-        token, number = settings.get("eos_token"), settings.get("eos_token_id")
-        if isinstance(token, dict):
-            token = token.get("content")
-        if not isinstance(token, str) and isinstance(number, int) and 0 <= number < MAX_VOCABULARY:
-            token = backend.id_to_token(number)
-        if isinstance(token, str):
-            return token
-    return next((token for token in USUAL_END_TOKENS if token in special_tokens(spec)), None)

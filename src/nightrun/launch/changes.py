@@ -39,12 +39,16 @@ def refuse_other_run(
     if (was and was.digest) != (now and now.digest):
         problems = [f"`model.from` was {before.model.source} and is now {config.model.source}, another model"]
     elif tokenizer_digest != record.tokenizer_digest:
-        problems.append("`data.tokenizer` or `data.end_token` gives other tokens than before")
+        problems.append("`data.tokenizer`, `data.end_token` or `data.add_tokens` gives other tokens than before")
     else:
         for name, digest in sorted(record.digests.items()):
             if digests.get(name) != digest:
                 change = "has other text" if name in digests else "is gone (weight 0 stops its use)"
                 problems.append(f"`data.sources.{name}` {change}")
+                if name in digests and record.first_format == 1:
+                    problems[-1] += (
+                        ", or is read in another way than when the run began (see Upgrading in CHANGELOG.md)"
+                    )
     if problems:
         raise InputError(
             f"The run in {bucket or config.run_dir} cannot go on with this config: {'; '.join(problems)}. "

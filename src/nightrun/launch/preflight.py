@@ -14,6 +14,7 @@ from nightrun.config.memory import least_state_bytes
 from nightrun.config.mix import first_weights
 from nightrun.config.resolve import (
     CHOSEN_ONCE,
+    KEPT_UNLESS_SET,
     Machine,
     resolve,
     value_at,
@@ -25,7 +26,7 @@ from nightrun.data import (
     Corpus,
     Tokenizer,
     check_enough_data,
-    load_tokenizer,
+    has_chat,
     prepare_corpus,
     tokenizer_of_run,
     training_samples,
@@ -34,7 +35,8 @@ from nightrun.errors import InputError
 from nightrun.evals.live_suite import keep_suite, read_requests
 from nightrun.evals.suite import Request
 from nightrun.files import write_atomically
-from nightrun.launch.starting_model import StartingModel, check_packing, find_starting_model, settled, tokenizer_for
+from nightrun.launch.run_tokenizer import tokenizer_for
+from nightrun.launch.starting_model import StartingModel, check_packing, find_starting_model, settled
 from nightrun.rundir import RunDir
 from nightrun.rundir.layout import RunRecord
 
@@ -53,8 +55,7 @@ class Job:
 
     def furnish(self, run: RunDir) -> None:
         """Makes up for whatever a kill has left unwritten."""
-        if not self.tokenizer.is_saved_in(run.tokenizer):
-            self.tokenizer.save(run.tokenizer)
+        self.tokenizer.save(run.tokenizer)
         if self.start:
             self.start.install(run)
         if self.tasks or self.config.eval.prompts:
@@ -80,23 +81,25 @@ def prepare_job(
         kept = [key for key in defaulted if key in record.defaulted or key in ("cluster.threads", "optimizer.name")]
         if any(source.epochs for source in config.data.sources.values()):
             kept = [key for key in kept if key != "train.duration"]  # the user's choice after all
+        kept += [key for key in KEPT_UNLESS_SET if not _is_set(config, key)]
+        if earlier.data.tokenizer == "bytes" == config.data.tokenizer and not config.model.source:
+            kept.append("data.tokenizer")  # it counts as named, which MDS tokens ask for
         config = with_values(config, {key: value_at(earlier, key) for key in kept})
     _check_run_dir_is_no_source(config)
     tasks = read_requests(config.eval)
     start = starting_model_of(config, record, relatives)
+    tokenizer = tokenizer_for(config, start, record, relatives)
+    recorded = record.digests if record and record.first_format == 1 else {}
     if start:
-        tokenizer = tokenizer_for(config, start)
         config = settled(config, start, tokenizer)
         if config.data.mask_documents:
             check_packing(start, "`data.mask_documents` is set", "Remove it")
-    else:
-        tokenizer = load_tokenizer(config.data.tokenizer, config.data.end_token)
     if start and config.data.seq_len is None:
         config = _with_length_of_examples(config, start, tokenizer, on_progress)
     config = with_batch_shape(config)
-    corpus = prepare_corpus(_with_shared_cache(config), tokenizer, on_progress)
+    corpus = prepare_corpus(_with_shared_cache(config), tokenizer, on_progress, of_format_1=recorded)
     tokenizer = tokenizer_of_run(config.data, tokenizer, corpus)
-    if start and corpus.packings and config.data.pack:
+    if start and has_chat(corpus) and config.data.pack:
         check_packing(start, "`data.pack` puts several examples in a sample", "Set `data.pack: false`")
     seq_len, holdout = chosen(config.data.seq_len), config.data.holdout
     samples = training_samples(corpus, seq_len=seq_len, holdout=holdout)
@@ -118,6 +121,11 @@ def prepare_job(
     return Job(config, defaulted, corpus, tokenizer, by_epochs, tasks, start)
 
 
+def _is_set(config: Config, dotted: str) -> bool:
+    section, key = dotted.split(".")
+    return key in getattr(config, section).model_fields_set
+
+
 def starting_model_of(
     config: Config, record: RunRecord | None, relatives: Sequence[RunDir] = ()
 ) -> StartingModel | None:
@@ -134,7 +142,8 @@ def _with_length_of_examples(
     corpus = prepare_corpus(_with_shared_cache(with_values(config, {"data.seq_len": most})), tokenizer, on_progress)
     if len(corpus.packings) < len(corpus.sources):
         return config
-    longest = max(_SHORTEST_FITTED, *(packing.longest for packing in corpus.packings.values()))
+    packings = corpus.packings | (corpus.validation.packings if corpus.validation else {})
+    longest = max(_SHORTEST_FITTED, *(packing.longest for packing in packings.values()))
     return with_values(config, {"data.seq_len": min(most, 1 << (longest - 1).bit_length())})
 
 
@@ -147,12 +156,12 @@ def _with_shared_cache(config: Config) -> DataConfig:
 
 def _check_run_dir_is_no_source(config: Config) -> None:
     run_dir = Path(os.path.realpath(os.path.expanduser(config.run_dir)))
-    for name, source in config.data.sources.items():
+    for name, source in config.data.every_source.items():
         for folder in (Path(os.path.realpath(os.path.expanduser(path))) for path in source.paths):
             inside = os.path.isdir(folder) and run_dir.is_relative_to(folder)
             if inside and not any(part.startswith(".") for part in run_dir.relative_to(folder).parts):
                 raise InputError(
-                    f"`run_dir` lies inside {folder}, the folder of `data.sources.{name}`, so the run would train on "
+                    f"`run_dir` lies inside {folder}, the folder of `{name}`, so the run would train on "
                     "its own files. Put it elsewhere, or name the source's files with a glob such as `*.txt`."
                 )
 

@@ -71,13 +71,14 @@ def replay(run: RunDir, first: int, last: int, *, workers: int | None = None, pr
             "cluster.workers": workers,
             "cluster.spares": 0,
             "cluster.nodes": None,
+            "data.validation": {},
             "eval.every": None,
             "eval.budget": 0.0,
             "eval.tasks": [],
             "eval.prompts": [],
             "eval.on_spare": False,
         }
-        config = with_values(config, {**quiet, "checkpoint.every": _NEVER, "data.tokenizer": str(run.tokenizer)})
+        config = with_values(config, {**quiet, "checkpoint.every": _NEVER})
         job = prepare_job(config, record, display.preparing, relatives=[run])
         refuse_other_run(record, job.config, digests_of(job.corpus), job.tokenizer.digest)
         started_from = copy_checkpoint(run, scratch, record.course, first - 1)

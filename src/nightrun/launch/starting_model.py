@@ -21,7 +21,7 @@ from nightrun.checkpoint.store import MANIFEST
 from nightrun.config import Config, chosen
 from nightrun.config.model import SHAPE_KEYS, BaseConfig, LoraConfig, ModelConfig, require_peft
 from nightrun.config.resolve import with_values
-from nightrun.data import Tokenizer, load_tokenizer
+from nightrun.data import Tokenizer
 from nightrun.data.cache import cache_folder
 from nightrun.data.locks import Lock, take_lock
 from nightrun.errors import InputError
@@ -30,6 +30,7 @@ from nightrun.rundir import RunDir
 from nightrun.rundir.layout import RunRecord
 
 _PINNER = "nightrun.inference.tuning.pin"
+_PIN_VERSION = 2  # raise it whenever the same files would be pinned as another model
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,8 @@ def _note_for(place: str, model: ModelConfig, cache: Path) -> Path | None:
         stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ino) for file in sorted(files)]
     except OSError:
         return None
-    return cache / f"{xxhash.xxh3_128_hexdigest(ascii([stamps, model.trust_remote_code]).encode())}.json"
+    key = ascii([_PIN_VERSION, stamps, model.trust_remote_code])
+    return cache / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
 
 
 def _run_pinner(place: str, folder: Path, trust_remote_code: bool) -> dict[str, Any]:
@@ -157,22 +159,6 @@ def _run_pinner(place: str, folder: Path, trust_remote_code: bool) -> dict[str, 
         reason = "it was killed, most likely for lack of memory" if done.returncode == -9 else last
         raise InputError(f"`model.from`: loading {place} failed ({reason}). Choose another model.") from None
     return outcome
-
-
-def tokenizer_for(config: Config, start: StartingModel) -> Tokenizer:
-    data, name = config.data, start.origin.name
-    given = "tokenizer" in data.model_fields_set and data.tokenizer != name
-    if not (start.folder / "tokenizer.json").is_file():
-        if not given:
-            raise InputError(f"`model.from`: {name} has no tokenizer. Set `data.tokenizer` to the one that it knows.")
-        return load_tokenizer(data.tokenizer, data.end_token)
-    own = load_tokenizer(str(start.folder), data.end_token)
-    if given and load_tokenizer(data.tokenizer, data.end_token).digest != own.digest:
-        raise InputError(
-            f"`data.tokenizer` is {data.tokenizer}, which gives other tokens than those that {name} of `model.from` "
-            "was trained on. Remove `data.tokenizer`."
-        )
-    return own
 
 
 def settled(config: Config, start: StartingModel, tokenizer: Tokenizer) -> Config:

@@ -146,8 +146,9 @@ def _train(config: Config, run: RunDir, scheduler: Scheduler, display: Display) 
     if config.model.source and not earlier:
         display.say(printable(f"Copying {config.model.source} into the run."))
     job = prepare_job(config, earlier, display.preparing)
-    for line in describe_losses(job.corpus):
-        display.say(line)
+    for corpus in filter(None, (job.corpus, job.corpus.validation)):
+        for line in describe_losses(corpus):
+            display.say(line)
     if earlier:
         bucket = None if record else remote
         refuse_other_run(earlier, job.config, digests_of(job.corpus), job.tokenizer.digest, bucket=bucket)

@@ -10,6 +10,7 @@ from nightrun.cluster.machine import this_machine
 from nightrun.config import Config, chosen
 from nightrun.config.resolve import Machine, resolve, value_at, with_values
 from nightrun.config.units import Amount
+from nightrun.data.dataset import whole_samples
 from nightrun.errors import InputError
 from nightrun.evals.live_suite import keep_suite, read_cost
 from nightrun.launch.preflight import Job, prepare_job
@@ -109,6 +110,8 @@ def _sizes_of(job: Job) -> DataSizes:
             keep_suite(suite, config, job.tasks, job.tokenizer, job.start.facts if job.start else None)
             tasks = read_cost(suite)
     validation = sum(min(most, split.validation) for split in splits.values())
+    if apart := job.corpus.validation:
+        validation += sum(whole_samples(apart, name, seq_len) for name in apart.sources)
     return DataSizes(seq_len * sum(splits[name].training for name in used), seq_len * validation, tasks)
 
 

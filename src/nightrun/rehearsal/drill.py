@@ -50,10 +50,10 @@ def _check_folder(folder: Path, own: Path, config: Config) -> None:
     runs = (stage.disturbed, stage.undisturbed)
     if stage.folder.is_relative_to(own) or any(map(own.is_relative_to, runs)):
         raise InputError(f"A drill in {folder} would write to the config's own run_dir. Give another --dir.")
-    for name, source in config.data.sources.items():
+    for name, source in config.data.every_source.items():
         for path in (Path(path).expanduser().resolve() for path in source.paths):
             if any(map(path.is_relative_to, runs)):
-                raise InputError(f"A drill in {folder} would replace `data.sources.{name}`. Give another --dir.")
+                raise InputError(f"A drill in {folder} would replace `{name}`. Give another --dir.")
 
 
 def _planned(config: Config, steps: int | None) -> Config:

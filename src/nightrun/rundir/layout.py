@@ -8,8 +8,7 @@ from typing import Any
 from nightrun.course import Amendment, Course
 from nightrun.errors import InputError
 from nightrun.files import read_versioned, write_versioned
-
-RECORD_FORMAT = 1
+from nightrun.migrations import RUN_FORMAT, migrated_run
 
 
 def new_run_id() -> str:
@@ -26,6 +25,8 @@ class RunRecord:
     folder: str = ""  # that the config's relative paths start from
     fingerprint: dict[str, str] = field(default_factory=dict)  # empty until a worker has reported one
     id: str = field(default_factory=new_run_id)
+    record_format: int = RUN_FORMAT  # in the record itself, so that its copy in a bucket has it too
+    first_format: int = RUN_FORMAT  # the format that the run began with
 
     @property
     def is_watched(self) -> bool:
@@ -34,6 +35,7 @@ class RunRecord:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "RunRecord":
+        content = migrated_run(content)
         amendments = tuple(Amendment(**amendment) for amendment in content["course"]["amendments"])
         fields: dict[str, Any] = content | {"course": Course(amendments)}
         return cls(**fields)
@@ -173,7 +175,7 @@ class RunDir:
 
     def read_record(self) -> RunRecord:
         try:
-            return RunRecord.from_json(read_versioned(self.record, RECORD_FORMAT))
+            return RunRecord.from_json(read_versioned(self.record, RUN_FORMAT))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.record} cannot be read ({error}). Restore it, or use a new run_dir.") from error
 
@@ -185,7 +187,7 @@ class RunDir:
         return record
 
     def write_record(self, record: RunRecord) -> None:
-        write_versioned(self.record, RECORD_FORMAT, asdict(record))
+        write_versioned(self.record, RUN_FORMAT, asdict(record))
 
     def read_course(self) -> Course:
         return self.read_record().course

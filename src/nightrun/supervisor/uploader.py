@@ -50,6 +50,7 @@ class Uploader:
         self._changed = threading.Condition()
         self._waiting: _Parcel | None = None  # only the newest: a slow store skips those between
         self._busy = self._closed = False
+        self._has_sent_tokenizer = False
         self._problem: str | None = None
         threading.Thread(target=self._work, name="uploader", daemon=True).start()
 
@@ -143,6 +144,9 @@ class Uploader:
                     raise OSError(f"{self._run.base} is damaged: {error}") from error
             history = [shutil.copyfile(file, scratch / file.name) for file in self._run.history if file.exists()]
             uploaded = self._bucket.upload(checkpoint, history)
+        if not self._has_sent_tokenizer:
+            self._bucket.upload_tokenizer(self._run.tokenizer)
+            self._has_sent_tokenizer = True
         earlier = [each for each in listed if each.step < uploaded.step and course.holds(each.step, each.lineage)]
         steps = steps_to_keep([each.step for each in (uploaded, *earlier)], self._keep, parcel.safe_step)
         kept = [each for each in (uploaded, *earlier) if each.step in steps]

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import torch
 
 from nightrun.cluster.collectives import GroupError
 from nightrun.cluster.post import Superseded
-from nightrun.config import Config
+from nightrun.config import Config, chosen
 from nightrun.data import Tokenizer, load_tokenizer
 from nightrun.evals.budget import Schedule, Spending, schedule_for
 from nightrun.evals.live_suite import read_cost, read_suite
@@ -25,7 +25,7 @@ from nightrun.inference.tuning.blueprint import Trainable, predictor_of
 from nightrun.rundir import RunDir
 from nightrun.training.interruption import StopWanted
 from nightrun.training.passes import Passes
-from nightrun.training.validation import Validation, held_out_samples
+from nightrun.training.validation import Validation, held_out_samples, validation_set_samples
 
 _DONE, _FAILED, _STOPPED = range(3)
 
@@ -64,7 +64,9 @@ class Evaluator:
             with suppress(Exception):  # the first evaluation reports it
                 cost = read_cost(self._run.suite)
             cost = max(row[0] for row in passes.group.gather([cost]))
-        return schedule_for(self._config, cost, held_out_samples(passes))
+        cost += sum(validation_set_samples(passes).values()) * chosen(self._config.data.seq_len)
+        schedule = schedule_for(self._config, cost, held_out_samples(passes))
+        return replace(schedule, validation_samples=max(1, schedule.validation_samples))  # 0 would leave out the sets
 
     def is_affordable(self, passes: Passes, steps_left: int) -> bool:
         """By the account of the worker that has served longest."""

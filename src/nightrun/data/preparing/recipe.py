@@ -11,7 +11,7 @@ from nightrun.data.cleaning.rules import Cleaner
 from nightrun.data.tokenizer import Tokenizer
 
 VERSION = 5  # raise it whenever the same files would give other tokens, or other spools
-CHAT_VERSION = 1  # likewise, if only chat data would
+CHAT_VERSION = 2  # likewise, if only chat data would
 BATCH_CHARACTERS = 2**19
 
 
@@ -48,4 +48,5 @@ class Recipe:
             self.cleaner.settings,
             self.batch_characters,
         )
-        return digest_of(*usual, CHAT_VERSION, self.tokenizer.chat_digest) if self.chat else digest_of(*usual)
+        own = (CHAT_VERSION, self.tokenizer.chat_digest) if self.chat else self.tokenizer.start_ids
+        return digest_of(*usual, *own)

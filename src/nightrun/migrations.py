@@ -1,0 +1,44 @@
+"""Brings what an earlier release stored up to today's format, as it is read. `docs/releases.md` has the rules."""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Any
+
+from nightrun.errors import InputError
+
+Content = dict[str, Any]
+
+RUN_FORMAT = 2
+
+
+def _run_from_1(record: Content) -> None:
+    """Format 1 had no start token, and cut long examples. Its steps must be computed as they were."""
+    record["first_format"] = 1
+    if "model" in (config := record["config"]):  # a watched run has no data or model
+        config["data"] |= {"start_token": None, "long_examples": "cut"}
+
+
+_RUN_MIGRATIONS: dict[int, Callable[[Content], None]] = {1: _run_from_1}
+
+
+def migrated_run(record: Content) -> Content:
+    """The content of a run.json, or of its copy in a bucket, in today's format."""
+    record, version = deepcopy(record), record.get("record_format", 1)
+    if version > RUN_FORMAT:
+        raise InputError(f"The run has format {version}, and this nightrun reads up to {RUN_FORMAT}. Upgrade nightrun.")
+    for older in range(version, RUN_FORMAT):
+        _RUN_MIGRATIONS[older](record)
+    return record | {"record_format": RUN_FORMAT}
+
+
+def readings_of_format_1(source: Content) -> Iterator[Content]:
+    """Keys that say outright what format 1 guessed of a source. One is used only if it gives the recorded tokens."""
+    paths = source["path"] if isinstance(source["path"], list) else [source["path"]]
+    if source["form"] == "auto":
+        yield {"form": "text"}
+    if source["field"] is None and source["form"] != "chat":
+        yield {"field": "input_ids"}  # an MDS folder's labels were not read
+    yield {"path": [f"{path.rstrip('/')}/**/*" for path in paths]}  # all of a dataset's splits were
+    if source["encoding"] is None:
+        for encoding in ("utf-16", "utf-32", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"):
+            yield {"encoding": encoding}
