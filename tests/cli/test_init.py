@@ -120,6 +120,47 @@ def test_a_glob_that_is_safe_stays_a_glob():
     assert [source.path for source in accepted("*.txt").config.data.sources.values()] == ["*.txt"]
 
 
+def write_records(name, records, encoding="utf-8"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records), encoding)
+
+
+@pytest.mark.parametrize("folder", ["set", "."])
+def test_a_datasets_validation_split_is_validated_on(folder):
+    for split in ("train", "validation", "test"):
+        write_records(f"{folder}/data/{split}-00000-of-00001.jsonl", [{"text": split * 100}])
+    Path(folder, "README.md").write_text("About it")
+    starter = write_starter([folder], OUT)
+    data = load_config(OUT).data
+    assert (data.validation["validation"].path, data.holdout) == (
+        str(Path(folder, "data/validation-00000-of-00001.jsonl")),
+        0,
+    )
+    assert starter.tokens == len("train") * 100 + 1
+    assert "the test split (data/test-00000-of-00001.jsonl)" in starter.left_out[folder]
+
+
+def test_how_to_read_the_files_and_a_validation_file_go_into_the_config():
+    for name in ("notes/all.jsonl", "notes/held.jsonl"):
+        write_records(name, [{"title": "é", "body": f"café {name}" * 50}], "cp1252")
+    write_story(Path("story.txt"))
+    options = ["--validation", "notes/held.jsonl", "--encoding", "cp1252", "--field", "body", "--form", "text"]
+    assert "It validates on notes/held.jsonl" in nightrun("init", "notes", "story.txt", *options).stdout
+    data, keys = yaml.safe_load(OUT.read_text())["data"], {"encoding": "cp1252", "form": "text", "field": "body"}
+    assert data["sources"] == {
+        "notes": {"path": "notes/all.jsonl", **keys},
+        "story": {"path": "story.txt", "encoding": "cp1252"},
+    }
+    assert (data["validation"], data["holdout"]) == ({"validation": {"path": "notes/held.jsonl", **keys}}, 0)
+    assert list(prepare_job(load_config(OUT), None).corpus.validation.sources) == ["validation"]
+
+
+def test_the_length_holds_long_examples_that_come_late_or_are_very_long(monkeypatch):
+    monkeypatch.setattr(estimate, "_usual", lambda lengths: lengths[0])
+    write_records("a.jsonl", [{"prompt": "q", "response": "a" * size} for size in [9] * 50 + [9000] * 4 + [20_000]])
+    assert accepted("a.jsonl").config.data.seq_len == 16_384
+
+
 def test_nothing_is_overwritten_unasked():
     story = write_story(Path("a.txt")).read_text()
     OUT.write_text("mine")

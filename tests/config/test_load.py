@@ -45,9 +45,30 @@ def test_overrides_reach_into_shorthands_and_lists(load):
     assert (config.data.sources["plays"].weight, config.faults[0].step) == (2, 9)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-def test_a_config_as_windows_saves_it(load, encoding):
-    assert load(LEAST.replace("\n", "\r\n").encode(encoding)) == load(LEAST)
+def test_a_config_as_windows_saves_it(load):
+    assert load(LEAST.replace("\n", "\r\n").encode("utf-8-sig")) == load(LEAST)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("utf-16-le", 2), ("utf-16-be", 1), ("cp1252", 2)])
+def test_a_config_that_is_not_utf8_is_refused(load, encoding, line):
+    with pytest.raises(InputError, match=f"line {line}: .*Save it as UTF-8"):
+        load(("\n# café\n" + LEAST).encode(encoding))
+
+
+def test_odd_characters_stay_where_they_can_be_meant(load):
+    config = load(LEAST + '    a: one\xa0two.txt  # a\xa0note\n    b: "“b”\xa0"\neval: {prompts: [“Hi”, \u3000夜]}')
+    assert [config.data.sources[name].path for name in "ab"] == ["one\xa0two.txt", "“b”\xa0"]
+    assert config.eval.prompts == ["“Hi”", "\u3000夜"]
+    assert load(dump_config(config)) == config
+
+
+def test_overrides_reach_into_a_validation_set(load):
+    for given in ("held.csv", "{validation: held.csv}"):
+        config = load(LEAST + f"  validation: {given}", "data.validation.validation.encoding=cp1252")
+        assert (config.data.validation["validation"].path, config.data.validation["validation"].encoding) == (
+            "held.csv",
+            "cp1252",
+        )
 
 
 def test_a_dumped_config_loads_to_the_same(load):
@@ -74,6 +95,16 @@ def test_a_dumped_config_loads_to_the_same(load):
         ("cluster: {nodes: [../a]}", ["`cluster.nodes.0.name`"]),
         ("run_dir: again", ["line 5", "already on line 1"]),
         ("model:\n\td_model: 4", ["line 6", "tabs"]),
+        ("seed:\xa01", ["line 5", "no-break space"]),
+        ("seed:\xa01\nmodel: {}", ["line 5", "no-break space"]),
+        ("model:\n\xa0\xa0d_model: 4", ["line 6", "no-break space"]),
+        ("model:\n  d_model:\xa04\n  n_heads: 2", ["line 6", "no-break space"]),
+        ("    more: \xa0a.txt", ["line 5", "no-break space"]),
+        ("    more: a.txt\u200b", ["line 5", "zero width space"]),
+        ("    more: “a.txt”", ["line 5", "a plain quote"]),
+        ("seed：1\nmodel: {}", ["line 5", "a plain colon"]),
+        ("```", ["line 5", "Markdown code fence"]),
+        ("  validation: {mine: {path: a, feild: b}}", ["`data.validation.mine.field`?"]),
         ("seed: " + "[" * 5000, ["nested"]),
         ("seed: &a [*a]", ["aliases"]),
         ("#" * (1 << 20), ["1 MB"]),

@@ -5,7 +5,7 @@ import lzma
 
 import pytest
 
-from nightrun.data.reading import record, unpacking
+from nightrun.data.reading import decoding, record
 from nightrun.errors import InputError
 
 TEXTS = ["Café “crème” – 5 €", "second\nline", "  third "]
@@ -16,9 +16,29 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_give_the_same_documents(write, documents, encoding, line_end):
-    text = "\n".join(TEXTS)
-    assert documents(write("a.txt", text.replace("\n", line_end).encode(encoding))) == [text]
-    assert documents(write("a.jsonl", JSONL.replace("\n", line_end).encode(encoding))) == TEXTS
+    text, named = "\n".join(TEXTS), {} if encoding == "utf-8-sig" else {"encoding": encoding}
+    assert documents({"path": write("a.txt", text.replace("\n", line_end).encode(encoding)), **named}) == [text]
+    assert documents({"path": write("a.jsonl", JSONL.replace("\n", line_end).encode(encoding)), **named}) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS[2:], "cp1251", "shift_jis"])
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.txt", "{}"), ("a.csv", "text\n{}"), ("a.jsonl", '{{"text": "{}"}}'), ("a.json", '["{}"]')]
+)
+def test_another_encoding_is_refused_until_it_is_named(write, documents, encoding, name, form):
+    text = {"cp1252": "café", "cp1251": "ночь", "shift_jis": "夜勤"}.get(encoding, "plain")
+    path = write(name, form.format(text).encode(encoding))
+    with pytest.raises(InputError, match=rf"{name}, line \d: .*`encoding`"):
+        documents(path)
+    assert documents({"path": path, "encoding": encoding}) == [text]
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"), [("utf-8-sig", "cp1252"), ("utf-16-le", "utf-16"), ("utf-16", "cp1252"), ("utf-8", "ascii")]
+)
+def test_a_named_encoding_that_the_file_belies_is_refused(write, documents, saved, named):
+    with pytest.raises(InputError, match=r"a\.txt, line 1: .*`encoding`"):
+        documents({"path": write("a.txt", "café".encode(saved)), "encoding": named})
 
 
 @pytest.mark.parametrize(
@@ -50,7 +70,8 @@ def test_unicode_line_separators_and_lone_surrogates_do_not_break_a_record(write
 
 def test_the_first_accent_can_come_late_in_a_file(write, documents):
     text = "plain\n" * 3000 + "café"
-    assert documents(write("a.txt", text.encode("cp1252"))) == [text]
+    with pytest.raises(InputError, match=r"a\.txt, line 3001: .*`encoding`"):
+        documents(write("a.txt", text.encode("cp1252")))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +102,7 @@ def test_nesting_up_to_the_limit_is_read(write, documents):
 
 @pytest.mark.parametrize("damage", [b"\xff", b"\0"])
 def test_damage_inside_utf8_is_named_by_line_and_not_read_as_another_encoding(write, documents, monkeypatch, damage):
-    monkeypatch.setattr(unpacking, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(decoding, "BLOCK_CHARACTERS", 1000)
     with pytest.raises(InputError, match=r"a\.txt, line 3001: it holds a NUL, or bytes"):
         documents(write("a.txt", "café\n".encode() * 3000 + damage + b" end"))
 
@@ -94,13 +115,11 @@ def test_damage_inside_utf8_is_named_by_line_and_not_read_as_another_encoding(wr
         ("a.txt", lzma.compress(b"text")[:-4], "cut short"),
         ("a.zst", b"\x28\xb5\x2f\xfd\x04", "cut short"),
         ("a.parquet", b"PAR1\x15\x04", "not a whole Parquet file"),
-        ("a.bin", bytes(range(256)) * 4, "a binary file, which is not supported"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "a Git LFS pointer"),
-        ("a.txt", "Ночная смена без дежурных. ".encode("cp1251") * 9, "not in UTF-8"),
         ("a.txt", b"\xef\xbb\xbf \r\n", "empty"),
         ("a.jsonl", b'\n{"text": ""}\n', "empty"),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_a_file_that_holds_no_text_is_refused_by_name(write, documents, name, content, message):
     with pytest.raises(InputError, match=f"{name} is {message}"):

@@ -12,13 +12,20 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from nightrun.data.reading import unpacking
+from nightrun.data.corpus import Corpus
+from nightrun.data.preparing.report import read_report
+from nightrun.data.reading import decoding, find_inputs, read_documents, record, tables, unpacking
 from nightrun.errors import InputError
+from nightrun.report.preparing import describe_losses, describe_report
 
 TEXTS = ["Café, “crème”; 5 € | a\ttab", 'two\nlines and a "quote"', "  <|text|> ", "1,5"]
 ROWS = [{"id": number, "text": text, "source": "web"} for number, text in enumerate(TEXTS)]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
+
+
+def texts(path):
+    return ["".join(document) for document in read_documents(find_inputs([path])[0], None)]
 
 
 def as_csv(rows=ROWS, **options):
@@ -62,8 +69,8 @@ FILES = {
     "padded.csv": "My export,\n,\n" + as_csv([{"n": 1, "body": text} for text in TEXTS]),
     "signed.csv": "Author,Ann\n" + as_csv([{"n": 1, "text": text} for text in TEXTS]),
     "joined.csv": as_csv(ROWS[:2]) + "\ufeff" + as_csv(ROWS[2:]),
-    "excel.csv": as_csv(delimiter=";").encode("cp1252"),
-    "unicode.tsv.txt": as_csv(delimiter="\t").encode("utf-16"),
+    "excel.csv": as_csv(delimiter=";").encode("utf-8-sig"),
+    "unicode.tsv.txt": as_csv(delimiter="\t"),
     "a.parquet": as_columns("parquet"),
     "unnamed": as_columns("parquet"),
     "other.parquet": as_columns("parquet", pyarrow.table({"n": range(5), "body": [None, *TEXTS]})),
@@ -78,6 +85,7 @@ def test_every_format_gives_the_same_documents_packed_or_not(write, documents, m
     content = FILES[name] if isinstance(FILES[name], bytes) else FILES[name].encode()
     assert documents(write(name, content)) == TEXTS
     monkeypatch.setattr(unpacking, "BLOCK_BYTES", 61)
+    monkeypatch.setattr(decoding, "BLOCK_CHARACTERS", 61)
     suffix = random.Random(name).choice(list(PACKERS))
     assert documents(write(f"{name}.{suffix}", PACKERS[suffix](content))) == TEXTS
 
@@ -86,6 +94,25 @@ def test_every_format_gives_the_same_documents_packed_or_not(write, documents, m
 def test_joined_streams_are_read_to_the_end(write, documents, monkeypatch, suffix):
     monkeypatch.setattr(unpacking, "BLOCK_BYTES", 100)
     assert documents(write("a.jsonl", PACKERS[suffix](JSONL.encode() * 50) * 3)) == TEXTS * 150
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_packed_file_is_never_read_in_part(write, suffix):
+    one = PACKERS[suffix](JSONL.encode())
+    cut = [(one * 2)[:length] for length in range(12, 2 * len(one)) if length != len(one)]
+    for content in [*cut, one + b"damage" + one[6:], one + b"\0" * 4 + one]:
+        try:
+            found = texts(write("a.jsonl", content))
+        except InputError as error:
+            assert "Copy it again" in str(error)
+        else:
+            assert (found, content[-len(one) :]) == (TEXTS * 2, one)
+
+
+def test_zstd_with_a_long_window_is_read(write):
+    packer = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=28))
+    stream = packer.compressobj()
+    assert texts(write("a.jsonl.zst", stream.compress(JSONL.encode()) + stream.flush())) == TEXTS
 
 
 def test_a_very_long_cell_is_one_document(write, documents):
@@ -148,12 +175,90 @@ def test_a_bad_record_is_named_and_can_be_skipped(write, documents, name, conten
         ("a.arrow", as_columns("stream", pyarrow.table({"at": pyarrow.array([2**62], "timestamp[s]")})), "has 'at'"),
         ("a.csv", "kind,body\nhtml,hello there\ntext,and you\nimage,a cat\n", "the record has 'kind', 'body'"),
         ("a.csv", "who,kind,Body (raw)\nann,text,hello\nbo,image,a cat\n", "has no header row with the column"),
+        ("a.csv", "1,hello\n2,world\nid,text\n3,It was sorted.\n", "line 1: this row could be data, but line 3"),
+        ("a.csv", "title,body\nOne,Hello there\nTwo,text\nThree,More of it.\n", "line 1: this row could be data"),
+        ("a.csv", "One,Hello there\n\nTwo,text\n\nThree,More of it.\n\nFour,And on.", "line 1: this row could be"),
+        ("a.csv", "first of all\nsecond of all\ntext\nfourth\n", "line 1: this row could be data"),
+        ("a.csv", "It was night.\ntext\nThe owl woke.\n", "line 1: this row could be data"),
+        ("a.csv", "text\nalone\nfirst, text\nthen, more\nand, so on\n", "line 2: this row could be data"),
+        ("a.csv", "\n" * 600 + "text\na\n", "blank up to line 601"),
+        ("a.csv", "```csv\nid,text\n1,a\n```\n", "line 1: this line is a Markdown code fence"),
+        ("a.csv", "Here it is:\n\n```\ntext\na\n```\n", "line 3: this line is a Markdown code fence"),
+        ("a.csv", "text,id\na,1\n```\n", "line 3: this line is a Markdown code fence"),
+        ("a.jsonl", '```jsonl\n{"text": "a"}\n```\n', "line 1: this line is a Markdown code fence"),
+        ("a.json", 'Sure:\n```json\n[\n{"text": "a"}\n]\n```\n', "line 2: this line is a Markdown code fence"),
+        ("a.jsonl", '{"text":\xa0"a"}', r"line 1: .*U\+00A0, no-break space"),
+        ("a.jsonl", "{“text”: “a”}", "line 1: .*the quote “ in place of"),
+        ("a.json", '[\n// all\n{"text": "a"}]', "line 2: .*a comment"),
+        ("a.json", '[\n{"text": "a",\n}]', "line 3: .*a comma before the closing bracket"),
+        ("a.csv", "Résumé\n\nid,text\n1,a\n".encode("cp1252"), "line 1: .*`encoding`"),
+        ("a.csv", "numéro,text\none,a\n".encode("cp1252"), "line 1: .*`encoding`"),
     ],
-    ids=range(19),
+    ids=range(37),
 )
 def test_what_cannot_be_told_is_asked_for(write, documents, name, content, message):
     with pytest.raises(InputError, match=message):
         documents(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ("id,text\n1,a.\n2,b.\n", []),
+        ("My export,\n,\nAuthor,Ann\nid,text\n1,a.\nid,text\n2,b.\n", [1, 3, 6]),
+        ("Exported by,Ann\n\nwho,text\nAnn Lee,a.\nBo,b.\n", [1]),
+        ("My export\ntext\na.\nb.\n", [1]),
+        ("My export\nMade on Monday.\n\ntext\na.\nb.\n", [1, 2]),
+    ],
+)
+def test_rows_that_are_passed_over_are_counted_and_named(write, documents, prepare, content, lines):
+    path = write("a.csv", content)
+    assert documents(path) == ["a.", "b."]
+    source = prepare(path)
+    report = read_report(source.directory)
+    assert report.titles.count == len(lines)
+    assert report.titles.first == [f"{path}, line {line}: {content.splitlines()[line - 1]}" for line in lines]
+    for said in (describe_report(report, "out", was_ready=False), *describe_losses(Corpus(sources={"one": source}))):
+        assert (f"assed over {len(lines)} row" in said) == bool(lines)
+    assert len(list(describe_losses(Corpus(sources={"one": source})))) == bool(lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "message"),
+    [
+        ("a.csv", 'id,text\n1,"open\n', "2,b\n", "line 2: a quoted cell is not closed within"),
+        ("a.tsv", 'id\ttext\n1\t"open\n', "b" * 999 + "\n", "line 2: a quoted cell is not closed within"),
+        ("a.csv", "id,text\n1,a\n", "long ", "line 3: it is longer than"),
+        ("a.csv", "", "long ", "line 1: it is longer than"),
+        ("a.jsonl", '{"text": "', "long ", "line 1: it is longer than"),
+        ("part-0", '{"text": "', "long ", "line 1: it is longer than"),
+        ("a.json", '{"text": "', "long ", "line 1: it is longer than"),
+        ("a.json", '[{"text": "', "long ", "line 1: one value is longer than"),
+        ("a.json", '[{"text": [', "[],", "line 1: one value holds over"),
+    ],
+    ids=range(9),
+)
+def test_a_record_past_a_limit_is_refused_before_the_rest_is_read(write, monkeypatch, name, start, repeated, message):
+    for limit, value in {"MAX_CHARACTERS": 10**5, "MAX_WRAPPER_CHARACTERS": 10**5, "MAX_PUNCTUATION": 10**4}.items():
+        monkeypatch.setattr(record, limit, value)
+    monkeypatch.setattr(decoding, "BLOCK_CHARACTERS", 4096)
+    monkeypatch.setattr(tables, "_SAMPLE_CHARACTERS", 4096)
+    content = (start + repeated * (4_000_000 // len(repeated))).encode()
+    with pytest.raises(InputError, match=message):  # its end is missing, which would be another error
+        texts(write(f"{name}.gz", gzip.compress(content, 1)[:-20]))
+
+
+def test_only_a_wrapper_may_be_longer_than_a_record(write, monkeypatch):
+    monkeypatch.setattr(record, "MAX_CHARACTERS", 200)
+    assert texts(write("a.json", json.dumps({"data": ROWS * 9}))) == TEXTS * 9
+    assert texts(write("a.json", json.dumps(ROWS * 9))) == TEXTS * 9
+    with pytest.raises(InputError, match="line 1: it is longer than 200"):
+        texts(write("a.json", json.dumps({"text": "a" * 200})))
+
+
+def test_quotes_that_would_be_searched_from_every_line_are_refused(write):
+    with pytest.raises(InputError, match="line 3: its quotes do not pair up"):
+        texts(write("a.tsv", "text\tmore\n" + 'a"\t"b\n' * 20_000))
 
 
 def test_a_datasets_paperwork_is_not_trained_on(write, documents, tmp_path):

@@ -48,7 +48,7 @@ def test_piped_lines_get_greedy_replies_and_nothing_else_is_printed(run, convers
 
 def test_json_has_a_line_for_each_message_and_a_tuned_model_needs_no_remark(tmp_path, converse):
     load_tokenizer("bytes").with_chat_template().save(save_run(tmp_path, reciting_model([*b"\nok", 256])) / "tokenizer")
-    (tmp_path / "system.txt").write_text("Hi\r\n", "utf-16")
+    (tmp_path / "system.txt").write_text("Hi\r\n", "utf-8-sig")
     printed = converse(tmp_path, "a\n", as_json=True, system_file=str(tmp_path / "system.txt"))
     tokens = {"prompt_tokens": len("System:\nHi\nUser:\na\nAssistant:\n"), "new_tokens": 2}
     assert json.loads(printed.out) == {"message": "a", "text": "ok", "finish": "end", **tokens}

@@ -40,6 +40,8 @@ def test_prompts_come_from_arguments_files_and_standard_input(command, pipe, tmp
     save_run(tmp_path, reciting_model([*b"abcd", 256]))
     (tmp_path / "one.txt").write_text("x\na")
     (tmp_path / "many.txt").write_text("a\n\nb\n")
+    (tmp_path / "wide.txt").write_text("a", "utf-16")
+    assert command(".", "--prompt-file=wide.txt", "--encoding=utf-16", "--temperature=0") == (0, "bcd\n", "")
     pipe(b"b")
     for prompts in (["a", "b"], ["--prompt-file=one.txt", "--prompt-file=-"], ["--batch-file=many.txt"]):
         assert command(".", *prompts, "--temperature=0") == (0, "bcd\n\ncd\n", "")
@@ -75,9 +77,15 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, pipe, encoding, li
     file = tmp_path / "prompts.txt"
     file.write_text("Café \n\n  au lait\n", encoding, newline=line_end)
     pipe(file.read_bytes())
-    assert read_prompt(str(file)) == "Café \n\n  au lait\n"
-    assert read_prompts(str(file)) == ["Café ", "  au lait"]
-    assert list(piped_lines()) == [(1, "Café "), (3, "  au lait")]
+    named = None if encoding.startswith("utf-8") else encoding
+    assert read_prompt(str(file), named) == "Café \n\n  au lait\n"
+    assert read_prompts(str(file), named) == ["Café ", "  au lait"]
+    assert list(piped_lines(named)) == [(1, "Café "), (3, "  au lait")]
+    if named:
+        pipe(file.read_bytes())
+        for read in (lambda: read_prompt(str(file)), lambda: list(piped_lines())):
+            with pytest.raises(InputError, match=r"line 1: .*--encoding"):
+                read()
 
 
 @pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
@@ -95,7 +103,8 @@ def test_json_lines_and_lists_are_recognised(tmp_path, name, text):
         ("a.txt", b'{"text": "a"}\n', "a.txt, line 1: write each prompt as JSON"),
         ("a.jsonl", b'{"prompt": 1}', "a.jsonl, line 1"),
         ("a.jsonl", b"[" * 100_000, "a.jsonl, line 1"),
-        ("a.txt", bytes(range(8)), "a.txt is a binary file, which is not supported. Give plain text"),
+        ("a.txt", bytes(range(8)), "a.txt, line 1: .*a binary file"),
+        ("a.txt", b'\n```json\n["a"]\n```', "a.txt, line 2: .*Markdown code fence"),
         ("a.txt", "é é\né".encode() + b"\xff", "a.txt, line 2: it holds"),
         ("a.json", b'["a", 2]', "a.json, item 2"),
         ("a.txt", b"%PDF-1.4", "a PDF"),

@@ -14,7 +14,7 @@ RECORDS.append({"node_id": "c", "event_time": 11, "event_type": "fault_end"})
 TABLE = "\r\n".join(";".join(map(str, row)) for row in [RECORDS[0], *(each.values() for each in RECORDS)])
 FORMS = {
     "trace.json": json.dumps(RECORDS[::-1], indent=1).encode(),
-    "trace.jsonl": "\n".join(map(json.dumps, RECORDS)).encode("utf-16"),
+    "trace.jsonl": "\n".join(map(json.dumps, RECORDS)).encode(),
     "trace.csv": TABLE.replace("1.5", "1,5").encode("utf-8-sig"),
 }
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nightrun.cli.chat_terminal import Terminal, remark, reply_to
+from nightrun.cli.encoding import Encoding
 from nightrun.cli.generate import (
     Device,
     MaxNewTokens,
@@ -32,6 +33,7 @@ def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
     system_file: Annotated[str | None, typer.Option(metavar="FILE", help="A file with the system prompt.")] = None,
+    encoding: Encoding = None,
     max_new_tokens: MaxNewTokens = 512,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. Default: 0.8 at a terminal, 0 with piped input.")
@@ -52,7 +54,7 @@ def chat(
     typed = sys.stdin is not None and sys.stdin.isatty()
     if typed and as_json:
         raise InputError("--json is for piped messages, as in `nightrun chat MODEL --json < messages.txt`.")
-    system = _system_prompt(system, system_file)
+    system = _system_prompt(system, system_file, encoding)
     options: Options = {
         "max_new_tokens": max_new_tokens,
         "temperature": (0.8 if typed else 0) if temperature is None else temperature,
@@ -69,10 +71,10 @@ def chat(
     if typed:
         Terminal(conversation, options).run()
     else:
-        _answer_lines(conversation, options, as_json)
+        _answer_lines(conversation, options, as_json, encoding)
 
 
-def _system_prompt(text: str | None, file: str | None) -> str | None:
+def _system_prompt(text: str | None, file: str | None, encoding: str | None) -> str | None:
     from nightrun.cli.prompt_files import STANDARD_INPUT, read_prompt
 
     if file is None:
@@ -81,13 +83,13 @@ def _system_prompt(text: str | None, file: str | None) -> str | None:
         raise InputError("Give the system prompt in one way: by --system or by --system-file.")
     if file == STANDARD_INPUT:
         raise InputError("Standard input holds the messages. Name a file for --system-file.")
-    return read_prompt(file).rstrip("\n")
+    return read_prompt(file, encoding).rstrip("\n")
 
 
-def _answer_lines(conversation: "Conversation", options: "Options", as_json: bool) -> None:
+def _answer_lines(conversation: "Conversation", options: "Options", as_json: bool, encoding: str | None) -> None:
     from nightrun.cli.prompt_files import piped_lines
 
-    for number, message in piped_lines():
+    for number, message in piped_lines(encoding):
         try:
             pieces = reply_to(conversation, message, options)
         except InputError as error:

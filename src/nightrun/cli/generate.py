@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nightrun.cli.encoding import Encoding
 from nightrun.errors import InputError
 from nightrun.report.wording import printable
 
@@ -46,6 +47,7 @@ def generate(
     batch_file: Annotated[
         str | None, typer.Option(metavar="FILE", help='A prompt on each line, as text or as {"prompt": ...}.')
     ] = None,
+    encoding: Encoding = None,
     max_new_tokens: MaxNewTokens = 200,
     temperature: Annotated[float, typer.Option(min=0, help="Lower is more predictable; 0 is greedy.")] = 0.8,
     top_k: TopK = None,
@@ -58,7 +60,7 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
 ) -> None:
     """Continue a prompt, and print only the continuation."""
-    prompts = _gather(prompt or [], prompt_file or [], batch_file)
+    prompts = _gather(prompt or [], prompt_file or [], batch_file, encoding)
     options: Options = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -81,7 +83,7 @@ def generate(
             show(("\n" if index else "") + completion.text + "\n")
 
 
-def _gather(texts: list[str], files: list[str], batch_file: str | None) -> list[str]:
+def _gather(texts: list[str], files: list[str], batch_file: str | None, encoding: str | None) -> list[str]:
     from nightrun.cli.prompt_files import STANDARD_INPUT, read_prompt, read_prompts
 
     if sum(map(bool, (texts, files, batch_file is not None))) != 1:
@@ -90,7 +92,9 @@ def _gather(texts: list[str], files: list[str], batch_file: str | None) -> list[
         )
     if files.count(STANDARD_INPUT) > 1:
         raise InputError("Standard input can be read only once. Give `--prompt-file -` once.")
-    return read_prompts(batch_file) if batch_file is not None else texts or [read_prompt(file) for file in files]
+    if batch_file is not None:
+        return read_prompts(batch_file, encoding)
+    return texts or [read_prompt(file, encoding) for file in files]
 
 
 def load_for(model: str, device: Device, options: "Options") -> "LanguageModel":

@@ -1,22 +1,22 @@
-"""Prompts from files and standard input, however they were saved."""
+"""Prompts from files and standard input."""
 
+import io
 import json
 import os
 import sys
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 from nightrun.data.reading.decoding import UNDECODED, decoded
+from nightrun.data.reading.record import FENCE, FENCED, folded, lines_of
 from nightrun.errors import InputError
 
 STANDARD_INPUT = "-"
 MAX_PROMPT_BYTES = 16 * 2**20
 MAX_BATCH_BYTES = 64 * 2**20
-_IF_BINARY = "Give plain text, without NULs or other control characters."
 
 
-def read_prompt(name: str, limit: int = MAX_PROMPT_BYTES) -> str:
+def read_prompt(name: str, encoding: str | None = None, limit: int = MAX_PROMPT_BYTES) -> str:
     """The whole text, with every kind of line end as a newline."""
     try:
         if name == STANDARD_INPUT:
@@ -28,39 +28,31 @@ def read_prompt(name: str, limit: int = MAX_PROMPT_BYTES) -> str:
         raise InputError(f"Cannot read {_location(name)}: {error.strerror}. Name a text file.") from error
     if len(content) > limit:
         raise InputError(f"{_location(name)} is larger than the limit of {limit >> 20} MiB. Shorten it or split it.")
-    text = "".join(decoded(iter([content]), _location(name), _IF_BINARY))
+    text = "".join(decoded(io.BytesIO(content), content, _location(name), encoding))
     if (place := text.find("\0")) >= 0:
         line = text.count("\n", 0, place) + 1
         raise InputError(f"{_location(name)}, line {line}: {UNDECODED}")
     return text
 
 
-def piped_lines() -> Iterator[tuple[int, str]]:
+def piped_lines(encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """The lines of standard input that are not blank, with their numbers, each as soon as it has arrived."""
-    location, number, rest = _location(STANDARD_INPUT), 0, ""
-    for text in chain(decoded(_arrivals(), location, _IF_BINARY), ["\n"]):
-        *lines, rest = (rest + text).split("\n")
-        for line in lines:
-            number += 1
-            if "\0" in line:
-                raise InputError(f"{location}, line {number}: {UNDECODED}")
-            if line.strip():
-                yield number, line
-        if len(rest) > MAX_PROMPT_BYTES:
-            raise InputError(f"{location}, line {number + 1} is longer than {MAX_PROMPT_BYTES >> 20} MiB. Shorten it.")
+    location = _location(STANDARD_INPUT)
+    text = decoded(sys.stdin.buffer if sys.stdin else io.BytesIO(), b"", location, encoding, by_line=True)
+    for number, line in enumerate(lines_of(text, MAX_PROMPT_BYTES), 1):
+        if "\0" in line:
+            raise InputError(f"{location}, line {number}: {UNDECODED}")
+        if len(line) > MAX_PROMPT_BYTES:
+            raise InputError(f"{location}, line {number} is longer than {MAX_PROMPT_BYTES >> 20} MiB. Shorten it.")
+        if line.strip():
+            yield number, line
 
 
-def _arrivals() -> Iterator[bytes]:
-    source: Any = sys.stdin and sys.stdin.buffer
-    while source and (block := source.read1(2**20)):
-        yield block
-        if block.endswith(b"\n"):
-            yield b""  # `decoded` looks a block ahead, and the writer may be waiting for our reply.
-
-
-def read_prompts(name: str) -> list[str]:
+def read_prompts(name: str, encoding: str | None = None) -> list[str]:
     """From a JSON list, or one from each line that is not blank. Lines are JSON if the name or the first says so."""
-    text, location = read_prompt(name, MAX_BATCH_BYTES), _location(name)
+    text, location = read_prompt(name, encoding, MAX_BATCH_BYTES), _location(name)
+    if FENCE.match(start := text.lstrip()):
+        raise InputError(f"{location}, line {text.count(chr(10), 0, len(text) - len(start)) + 1}: {FENCED}")
     if isinstance(listed := _parsed(text), list):
         prompts = [_prompt_in(row, f"{location}, item {number}") for number, row in enumerate(listed, 1)]
     else:
@@ -81,7 +73,9 @@ def _parsed(text: str) -> Any:
 
 
 def _prompt_in(row: Any, place: str) -> str:
-    prompt = row.get("prompt") if isinstance(row, dict) else row
+    prompt = row
+    if isinstance(row, dict):
+        prompt = row.get("prompt", next((cell for key, cell in row.items() if folded(key) == "prompt"), None))
     if not isinstance(prompt, str):
         raise InputError(f'{place}: write each prompt as JSON, like {{"prompt": "Once"}}.')
     return prompt

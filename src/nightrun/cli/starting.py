@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from nightrun.cli.data_prepare import Field, Form, Forms
+from nightrun.cli.encoding import Encoding
 from nightrun.cli.runs import ConfigFile, Overrides
 from nightrun.report.wording import count, plural, printable
 
@@ -20,18 +22,41 @@ def init(
     model: Annotated[
         str | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model, with its tokenizer.")
     ] = None,
+    validation: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Validate on this. Default: a dataset's validation split, or a holdout."),
+    ] = None,
+    form: Form = Forms.AUTO,
+    field: Field = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a commented config for these files and this machine."""
     from nightrun.launch.starter import write_starter
+    from nightrun.report.preparing import describe_left_out
 
-    starter = write_starter(paths, out, force=force, tokenizer=tokenizer, model=model)
-    config = starter.config
-    summary = (
-        f"Wrote {out}: {model or config.model.preset} for {plural(config.total_steps, 'step')} on "
-        f"{count(starter.tokens)} tokens of text, in {config.run_dir}.\n"
-        f"Train it with: nightrun train {shlex.quote(str(out))}"
+    starter = write_starter(
+        paths,
+        out,
+        force=force,
+        tokenizer=tokenizer,
+        model=model,
+        validation=validation,
+        encoding=encoding,
+        form=form.value,
+        field=field,
     )
-    print(printable(summary))
+    config = starter.config
+    lines = [
+        f"Wrote {out}: {model or config.model.preset} for {plural(config.total_steps, 'step')} on "
+        f"{count(starter.tokens)} tokens of text, in {config.run_dir}.",
+        *(f"Of {path}, training {describe_left_out(parts)}" for path, parts in starter.left_out.items()),
+        *(
+            f"It validates on {source.paths[0]}{f' and {len(source.paths) - 1:,} more' if source.paths[1:] else ''}."
+            for source in config.data.validation.values()
+        ),
+        f"Train it with: nightrun train {shlex.quote(str(out))}",
+    ]
+    print(printable("\n".join(lines)))
 
 
 def drill(

@@ -53,7 +53,7 @@ def _locate(error: ErrorDetails) -> tuple[tuple[str, ...], type[BaseModel]]:
     section: type[BaseModel] | None = Config
     for index, part in enumerate(error["loc"]):
         unknown = error["type"] == "extra_forbidden" and index == len(error["loc"]) - 1
-        if isinstance(part, int) or key == ["data", "sources"]:
+        if isinstance(part, int) or key in (["data", "sources"], ["data", "validation"]):
             key.append(str(part))
         elif section and (unknown or part in fields_of(section)):
             key.append(part)

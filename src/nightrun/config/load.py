@@ -12,15 +12,17 @@ from pydantic import BaseModel, ValidationError
 
 from nightrun.config.explain import explain
 from nightrun.config.monitoring import alerts_in_full, tracker_in_full
+from nightrun.config.pasted import stray_in_value, stray_near
 from nightrun.config.run_folder import problem_with_run_dir
 from nightrun.config.schema import Config
 from nightrun.config.secret import WITH_SECRETS, without_urls
 from nightrun.errors import InputError
-from nightrun.files import encoding_by_mark
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+
+_FREE_TEXT = (("eval", "prompts"), ("data", "chat_template"))  # any character may be meant there
 
 Lines = dict[tuple[str, ...], int]
 
@@ -61,6 +63,16 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Puts quotes around text that would be taken for a slip without them."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if stray_in_value(text) else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     content, lines = _parse(_read(Path(path)), str(path))
     if not isinstance(content, dict):
@@ -91,7 +103,7 @@ def _validated(content: dict[str, Any], place: Callable[[tuple[str, ...]], str])
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def apply_override(content: dict[str, Any], override: str) -> tuple[str, ...]:
@@ -108,13 +120,16 @@ def apply_override(content: dict[str, Any], override: str) -> tuple[str, ...]:
         elif not isinstance(section, dict):
             raise InputError(f"Cannot set {dotted}: {'.'.join(key[:depth])} has no `{part}`. Set it as a whole.")
         if depth == len(key) - 1:
-            section[index] = _parse(text, f"the value of {dotted}")[0]
+            section[index] = _parse(text, f"the value of {dotted}", key)[0]
             break
         inner = section[index] if isinstance(section, list) else section.get(index)
         if isinstance(inner, BaseModel):
             inner = inner.model_dump(mode="json", exclude_unset=True, context=WITH_SECRETS)
-        if key[:depth] == ("data", "sources") and isinstance(inner, str | list | os.PathLike):
-            inner = {"path": inner}
+        if isinstance(inner, str | list | os.PathLike):
+            if key[:depth] in (("data", "sources"), ("data", "validation")):
+                inner = {"path": inner}
+            elif key[: depth + 1] == ("data", "validation"):
+                inner = {"validation": inner}
         if key[0] == "trackers":
             inner = tracker_in_full(inner)
         if key[: depth + 1] == ("alerts",):
@@ -133,14 +148,15 @@ def _read(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. `nightrun init FILE...` writes a config.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, too large for a config. If it is your data, run `nightrun init` on it.")
-    unmarked = "utf-16-le" if raw[1:2] == b"\0" else "utf-16-be" if raw[:1] == b"\0" else "utf-8"
-    try:
-        return raw.decode(encoding_by_mark(raw) or unmarked)
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    text = raw.decode("utf-8-sig", errors="surrogateescape")
+    if stray := re.search(r"[\x00\udc80-\udcff]", text):  # UTF-16 can be valid UTF-8, but is then full of NULs
+        line = text.count("\n", 0, stray.start()) + 1
+        raise InputError(f"{path}, line {line}: its encoding is not UTF-8, as a config's must be. Save it as UTF-8.")
+    return text
 
 
-def _parse(text: str, name: str) -> tuple[Any, Lines]:
+def _parse(text: str, name: str, above: tuple[str, ...] = ()) -> tuple[Any, Lines]:
+    """`above` is the key whose value the text is."""
     lines: Lines = {}
     try:
         _check_depth(text, name)
@@ -148,10 +164,12 @@ def _parse(text: str, name: str) -> tuple[Any, Lines]:
         root = loader.get_single_node()
         if root is None:
             return None, lines
-        _index(root, name, lines)
+        _index(root, name, lines, above)
         return loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
+        if mark and (stray := stray_near(text, mark.line + 1)):
+            raise InputError(f"{name}, line {stray[0]}: {stray[1]}") from None
         line = f", line {mark.line + 1}" if mark else ""
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its indentation and quotes."
         raise InputError(f"{name}{line}: not valid YAML ({error.problem}). {fix}") from None
@@ -167,19 +185,22 @@ def _check_depth(text: str, name: str) -> None:
             raise InputError(f"{name} is nested more than {MAX_DEPTH} deep. No config needs that; flatten it.")
 
 
-def _index(root: yaml.Node, name: str, lines: Lines) -> None:
+def _index(root: yaml.Node, name: str, lines: Lines, above: tuple[str, ...]) -> None:
     """Notes each key's line. Refuses a key given twice, where YAML would drop the first, and runaway aliases."""
     pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
     while pending:
         key, node = pending.pop()
         if len(key) > MAX_DEPTH or len(lines) > MAX_VALUES:
             raise InputError(f"{name} expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Remove its aliases.")
+        if (*above, *key)[:2] not in _FREE_TEXT:
+            _refuse_strays(node, name)
         children = []
         if isinstance(node, yaml.SequenceNode):
             children = [(str(index), item, item) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
             children = [(str(label.value), label, value) for label, value in node.value]
             for label, _ in node.value:
+                _refuse_strays(label, name)
                 if label.tag.endswith(("bool", "null", "int", "float")):
                     label.tag = "tag:yaml.org,2002:str"  # a source may be called `no` or `2024`
         for part, start, child in children:
@@ -189,3 +210,11 @@ def _index(root: yaml.Node, name: str, lines: Lines) -> None:
                 raise InputError(f"{name}, line {line}: `{dotted}` is already on line {lines[*key, part]}. Keep one.")
             lines[*key, part] = line
             pending.append(((*key, part), child))
+
+
+def _refuse_strays(node: yaml.Node, name: str) -> None:
+    if isinstance(node, yaml.ScalarNode) and node.style is None and (stray := stray_in_value(node.value)):
+        line = node.start_mark.line + 1
+        if node.end_mark.line >= line:  # the value has swallowed later lines
+            line = (stray_near(node.start_mark.buffer or "", node.end_mark.line + 1) or (line,))[0]
+        raise InputError(f"{name}, line {line}: {stray}")

@@ -6,9 +6,14 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nightrun.data import find_files
+from nightrun.data.reading import InputFile, find_source
+from nightrun.data.reading.discovery import identity
+from nightrun.data.reading.source_files import SourceFiles
+from nightrun.data.stored import find_stored
 from nightrun.errors import InputError
 from nightrun.rundir import RunDir
 from nightrun.storage import bare_path, is_url
@@ -16,6 +21,18 @@ from nightrun.storage import bare_path, is_url
 Sources = dict[str, list[str]]
 
 _MOST_SOURCES = 8  # more paths than this are the pieces of one corpus
+
+
+@dataclass
+class Chosen:
+    """The paths to write into the config, and what to tell the user about the rest."""
+
+    sources: Sources = field(default_factory=dict)
+    validation: Sources = field(default_factory=dict)
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    """For a path, what its dataset holds that is not trained on."""
+    plain: set[str] = field(default_factory=set)
+    """The entries that hold no file of records."""
 
 
 def name_of(path: str) -> str:
@@ -35,18 +52,62 @@ def free_run_dir(name: str) -> Path:
     return next(runs / free for free in _numbered(name) if not os.path.lexists(runs / free))
 
 
-def sources_of(paths: Sequence[str], out: Path, run_dir: Path) -> Sources:
-    sources: Sources = {}
-    unique = {os.path.realpath(os.path.expanduser(path)): path for path in paths}
-    for path in unique.values():
-        if entries := list(_without_our_files(path, out, run_dir)):
-            sources[next(name for name in _numbered(name_of(path)) if name not in sources)] = entries
-    if not sources:
-        raise InputError(f"There is no text in {', '.join(paths)}, apart from nightrun's own files. Check the path.")
-    for entry in itertools.chain(*sources.values()):
+def sources_of(paths: Sequence[str], out: Path, run_dir: Path, validation: str | None = None) -> Chosen:
+    """Without a `validation` path of the user's, the validation splits of datasets take its place."""
+    chosen, splits = Chosen(), {}
+    own = _files_of([validation] if validation else [], held_out=True)
+    held_out = set(map(identity, own.files))
+    for path in {os.path.realpath(os.path.expanduser(path)): path for path in paths}.values():
+        entries, found = _entries_of(path, out, run_dir)
+        if held_out.intersection(map(identity, found.files)):
+            entries = [file.location for file in found.files if identity(file) not in held_out]
+        if not entries:
+            continue
+        name = _free(name_of(path), chosen.sources)
+        chosen.sources[name] = entries
+        if found.validation:
+            splits[name] = [file.location for file in found.validation]
+        if found.left_out:
+            chosen.left_out[path] = found.left_out
+        if found.files and all(file.format == "text" for file in found.files):
+            chosen.plain.update(entries)
+    if not chosen.sources:
+        others = "the validation set and nightrun's own files" if validation else "nightrun's own files"
+        raise InputError(f"There is no text in {', '.join(paths)}, apart from {others}. Check the path.")
+    if validation:
+        splits = {"": [file.location for file in own.files] if own.has_splits else [validation]}
+    for name, entries in splits.items():
+        wanted = f"{name}-validation" if len(splits) > 1 else "validation"
+        chosen.validation[_free(wanted, chosen.sources | chosen.validation)] = entries
+    for entry in itertools.chain(*chosen.sources.values(), *chosen.validation.values()):
         if re.search(r"[\ud800-\udfff]", entry):
             raise InputError(f"The name of {entry} is not UTF-8, so a config cannot hold it. Rename it.")
-    return merged(sources) if len(sources) > _MOST_SOURCES else sources
+    if len(chosen.sources) > _MOST_SOURCES:
+        chosen.sources = merged(chosen.sources)
+    return chosen
+
+
+def _free(name: str, taken: Sources) -> str:
+    return next(each for each in _numbered(name) if each not in taken)
+
+
+def _files_of(entries: list[str], *, held_out: bool = False) -> SourceFiles:
+    """Shards are not listed, as a web server need not allow it."""
+    is_raw = entries and not find_stored(entries[0], None, None)
+    return find_source(entries, held_out=held_out) if is_raw else SourceFiles()
+
+
+def _entries_of(path: str, out: Path, run_dir: Path) -> tuple[list[str], SourceFiles]:
+    """A dataset's folder that would take in the config or the run is replaced by the files of its train split."""
+
+    def is_theirs(file: InputFile) -> bool:
+        place = Path(file.location).resolve()
+        return place != out and not (place.is_relative_to(run_dir.parent) and _belongs_to_runs(place, run_dir.parent))
+
+    entries = list(_without_our_files(path, out, run_dir))
+    if entries and entries != [path] and (found := find_source([path], keep=is_theirs)).has_splits:
+        return [file.location for file in found.files], found
+    return entries, _files_of(entries)
 
 
 def merged(sources: Sources) -> Sources:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
@@ -99,7 +100,7 @@ def _events(path: str) -> Iterator[tuple[float, str, bool]]:
 
 def _event(content: dict[str, Any] | BadRecord) -> tuple[float, str, bool]:
     if isinstance(content, BadRecord):
-        raise BadRecord(f"it cannot be read as a record. {_FORM}")
+        raise BadRecord(re.sub(r', such as \{"text".*', f". {_FORM}", str(content)))
     fields = {folded(name): value for name, value in content.items()}
     node, time, kind = ("" if fields.get(name) is None else str(fields[name]).strip() for name in _FIELDS)
     try:

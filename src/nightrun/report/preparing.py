@@ -42,7 +42,9 @@ def describe_report(report: Report, out: str, *, was_ready: bool) -> str:
     )
     chat = [] if report.targets is None else [f"It is chat data: {report.targets:,} of the tokens are trained on."]
     chat += [f"It {on_one_line(describe_unanswered(report.unanswered))}"] if report.unanswered.count else []
-    parts = [[title, *chat], describe_skipped(report.bad_records), *_cleaning(report)]
+    left_out = [f"It {describe_left_out(report.left_out)}"] if report.left_out else []
+    skipped = [describe_titles(report.titles), describe_skipped(report.bad_records)]
+    parts = [[title, *chat, *left_out], *skipped, *_cleaning(report)]
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
@@ -51,6 +53,22 @@ def describe_skipped(bad: BadRecords) -> list[str]:
         return []
     title = f"Skipped {plural(bad.count, 'bad record')}{'. The first ones' if bad.count > len(bad.first) else ''}:"
     return [title, *(f"  {on_one_line(message)}" for message in bad.first)]
+
+
+def describe_titles(titles: BadRecords) -> list[str]:
+    if not titles.count:
+        return []
+    title = f"Passed over {_title_rows(titles)}{'. The first ones' if titles.count > len(titles.first) else ''}:"
+    return [title, *(f"  {on_one_line(row)}" for row in titles.first)]
+
+
+def _title_rows(titles: BadRecords) -> str:
+    return f"{plural(titles.count, 'row')} above a table's header or repeating it"
+
+
+def describe_left_out(parts: list[str]) -> str:
+    """The rest of a sentence about a source."""
+    return on_one_line(f"leaves out {', '.join(parts[:-1])}{' and ' * bool(parts[:-1])}{parts[-1]}.")
 
 
 def describe_losses(corpus: Corpus) -> Iterator[str]:
@@ -63,6 +81,10 @@ def describe_losses(corpus: Corpus) -> Iterator[str]:
         report = read_report(source.directory)
         losses = [f"skipped {plural(report.bad_records.count, 'bad record')}"] if report.bad_records.count else []
         losses += [f"removed {each.documents:,} as {rule}" for rule, each in report.removed.items() if each.documents]
+        if report.titles.count:
+            losses.append(f"passed over {_title_rows(report.titles)} ({on_one_line(report.titles.first[0])})")
+        if report.left_out:
+            yield f"Source {on_one_line(name)} {describe_left_out(report.left_out)}"
         if losses:
             yield f"Source {on_one_line(name)}: kept {plural(report.documents, 'document')}, {', '.join(losses)}."
     yield from (f"warning: {on_one_line(warning)}" for warning in chat_warnings(corpus))

@@ -1,7 +1,7 @@
 """Reads a share of the files as batches of text, which are the same wherever and however often they are read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from nightrun.data.chat.files import pointing_out_chat, read_conversations
@@ -25,6 +25,7 @@ class Batch:
     conversations: list[Conversation] = field(default_factory=list)
     """For chat data, that of each piece."""
     bad_records: BadRecords = field(default_factory=BadRecords)
+    titles: BadRecords = field(default_factory=BadRecords)
     bytes_read: int = 0
     """Of the share's files, up to the end of this batch."""
 
@@ -43,7 +44,7 @@ class _Reader:
     def batches(self, files: tuple[InputFile, ...]) -> Iterator[Batch]:
         characters = 0
         for place, file in enumerate(files):
-            for number, piece in self._pieces(file):
+            for number, piece in self._pieces(replace(file, on_title=self._pass_title)):
                 self._batch.pieces.append(piece)
                 self._batch.origins.append((place, number))
                 characters += len(piece.text)
@@ -63,7 +64,7 @@ class _Reader:
                     yield number, Piece("", each.text, True)
             else:
                 documents = read_documents(file, self._recipe.field, on_bad_record=skip, on_bytes=self._advance)
-                with pointing_out_chat(file, self._recipe.field):
+                with pointing_out_chat(replace(file, on_title=None), self._recipe.field):
                     for number, document in enumerate(documents, 1):
                         for piece in pieces_of(document):
                             yield number, piece
@@ -73,6 +74,9 @@ class _Reader:
     def _skip(self, message: str) -> None:
         self._skipped = True
         self._batch.bad_records.add(1, [well_formed(message)])
+
+    def _pass_title(self, row: str) -> None:
+        self._batch.titles.add(1, [well_formed(row)])
 
     def _advance(self, done: int) -> None:
         self._this_file = done

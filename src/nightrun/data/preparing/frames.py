@@ -26,10 +26,11 @@ class Frame(NamedTuple):
     cleaning: tuple[Table, ...]
     """The pieces, the verdicts and the fragments; or nothing, if no rule is on."""
     unanswered: BadRecords
+    titles: BadRecords
 
 
 def tokenise(batch: Batch, recipe: Recipe) -> bytes:
-    left_out = batch.bad_records.model_dump()
+    left_out, titles = batch.bad_records.model_dump(), batch.titles.model_dump()
     if recipe.chat:
         unanswered = [each.place for each in batch.conversations if not each.turns]
         batch, ids, lengths = _encode_conversations(batch, recipe)
@@ -38,7 +39,7 @@ def tokenise(batch: Batch, recipe: Recipe) -> bytes:
     else:
         ids, lengths = encode_pieces(batch.pieces, recipe.tokenizer)
     arrays = [
-        np.frombuffer(json.dumps(left_out).encode(), np.uint8),
+        np.frombuffer(json.dumps(left_out | {"titles": titles}).encode(), np.uint8),
         ids.astype(DTYPES[token_type(recipe.tokenizer.vocab_size, chat=recipe.chat)]),
         np.array(sum(piece.ends_document for piece in batch.pieces)),
     ]
@@ -73,4 +74,5 @@ def unpack(packed: bytes) -> Frame:
     notes, ids, documents, *cleaning = arrays
     left_out = json.loads(notes.tobytes())
     unanswered = BadRecords(**left_out.pop("unanswered", {}))
-    return Frame(BadRecords(**left_out), ids, int(documents), tuple(cleaning), unanswered)
+    titles = BadRecords(**left_out.pop("titles", {}))
+    return Frame(BadRecords(**left_out), ids, int(documents), tuple(cleaning), unanswered, titles)

@@ -6,18 +6,22 @@ from pathlib import Path
 
 from nightrun.config.data import SourceConfig
 from nightrun.data.preparing.recipe import digest_of
-from nightrun.data.reading import InputFile, find_inputs, reading
+from nightrun.data.reading import InputFile, find_source, reading
+from nightrun.data.tokenizer import well_formed
 from nightrun.errors import InputError
 from nightrun.storage import is_url
 
 
 class Inputs:
-    def __init__(self, source: SourceConfig, *, outside: Sequence[Path | str]) -> None:
-        """Leaves out what lies `outside`: the files, folders or URLs where the output goes."""
+    def __init__(self, source: SourceConfig, *, outside: Sequence[Path | str], held_out: bool = False) -> None:
+        """Leaves out what lies `outside`: the files, folders or URLs where the output goes.
+
+        Of a dataset's folder it takes the train split, or with `held_out` the one to validate on.
+        """
         self.paths = paths = source.paths
-        self._encoding = source.encoding
+        self._encoding, self._held_out = source.encoding, held_out
         self._outside = tuple(_place(str(each)).rstrip("/") + "/" for each in outside)
-        self.files, self.fingerprints = self._find()
+        self.files, self.fingerprints, self.left_out = self._find()
         if not self.files:
             raise InputError(f"All of {', '.join(paths)} lies in {outside[0]}, where the output goes. Keep them apart.")
         self.size = sum(file.size for file in self.files)
@@ -35,18 +39,22 @@ class Inputs:
             if fingerprint not in now:
                 raise InputError(f"{file.location} changed while it was being read. Start again once it is complete.")
 
-    def _find(self) -> tuple[list[InputFile], list[str]]:
-        files, fingerprints = [], []
-        for file in find_inputs(self.paths, self._encoding):
-            place = _place(file.location)
-            if not f"{place}/".startswith(self._outside):
-                with reading(file):  # tools restore a file's modification time, but cannot set this one
-                    changed = None if is_url(place) else os.stat(place).st_ctime_ns
-                files.append(file)
-                fingerprints.append(digest_of(place, file.format, file.size, file.stamp, changed))
-            elif file.named:
-                raise InputError(f"{file.location} lies where the output goes. Keep them apart.")
-        return files, fingerprints
+    def _find(self) -> tuple[list[InputFile], list[str], list[str]]:
+        found = find_source(self.paths, self._encoding, held_out=self._held_out, keep=self._is_apart)
+        return found.files, [*map(_fingerprint, found.files)], [*map(well_formed, found.left_out)]
+
+    def _is_apart(self, file: InputFile) -> bool:
+        apart = not f"{_place(file.location)}/".startswith(self._outside)
+        if file.named and not apart:
+            raise InputError(f"{file.location} lies where the output goes. Keep them apart.")
+        return apart
+
+
+def _fingerprint(file: InputFile) -> str:
+    place = _place(file.location)
+    with reading(file):  # tools restore a file's modification time, but cannot set this one
+        changed = None if is_url(place) else os.stat(place).st_ctime_ns
+    return digest_of(place, file.format, file.size, file.stamp, changed)
 
 
 def _place(location: str) -> str:

@@ -35,6 +35,7 @@ def join(plan: list[list[Share]], work: Path, recipe: Recipe, writer: ShardWrite
         sieve = _Sieve(recipe, writer.directory, _frames(plan, work, "cleaning", progress))
     for frame, frame_files in _frames(plan, work, "writing shards", progress):
         report.bad_records.add(frame.bad_records.count, frame.bad_records.first)
+        report.titles.add(frame.titles.count, frame.titles.first)
         if not recipe.skip_bad_records:
             report.bad_records.refuse()
         ids, documents = sieve.sift(frame, frame_files) if sieve else (frame.ids, frame.documents)

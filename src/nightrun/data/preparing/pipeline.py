@@ -52,6 +52,7 @@ class Pipeline:
         report = join(self._plan, self._work, self._recipe, writer, self._progress)
         if not report.documents:
             raise InputError(_why_empty(report, self._inputs))
+        report.left_out = self._inputs.left_out
         report.shards = -(-report.tokens // shard_tokens)
         tokenizer.save(out / TOKENIZER)
         made_with = {"tokenizer": tokenizer.digest} | ({"chat_template": tokenizer.chat_digest} if chat else {})

@@ -49,6 +49,10 @@ class Report(BaseModel):
     tokens: int = 0
     shards: int = 0
     bad_records: BadRecords = BadRecords()
+    titles: BadRecords = BadRecords()
+    """Rows of tables that were passed over: titles above a header, and the header again further down."""
+    left_out: list[str] = []
+    """The other splits and files of a dataset's folder, in words."""
     removed: dict[str, Removed] = {}
     """For each cleaning rule that was on."""
     task_rows_too_short: int = 0

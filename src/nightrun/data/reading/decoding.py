@@ -1,18 +1,16 @@
-"""Bytes to text in one pass, however it was saved, or a message that says what the file is instead."""
+"""Bytes to text, as UTF-8 unless the user names an encoding, or a message that says what the file is instead."""
 
 import codecs
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain
+from typing import BinaryIO
 
 from nightrun.errors import InputError
-from nightrun.files import encoding_by_mark
 
-UNDECODED = (
-    "it holds a NUL, or bytes that are not in the encoding of the rest of the file. "
-    "Repair the line, or save the file as UTF-8."
-)
+BLOCK_CHARACTERS = 2**20
+_NAME_IT = "Name its encoding with `encoding` or --encoding, such as cp1252 or utf-16, or save it as UTF-8."
+UNDECODED = f"it holds a NUL, or bytes that are not in the file's encoding, which is UTF-8 by default. {_NAME_IT}"
 _SIGNATURES = [
     (rb"PK\x03\x04", "a zip archive or an Office document", "Unpack it, or save it as text or CSV."),
     (rb"\xd0\xcf\x11\xe0", "an Office document", "Save it as text or CSV."),
@@ -22,84 +20,58 @@ _SIGNATURES = [
     (rb"\{\\rtf1", "a rich text file", "Save it as plain text."),
     (rb"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull` to get the real file."),
 ]
-_CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
-_HEAD_BYTES = 8192
+_CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
+_HEAD_BYTES = 4096
 
-# Bytes that do not decode become NUL, which no text holds, so that the reader can name their line.
+# Bytes that do not decode become NUL, which every reader refuses with the number of its line.
 codecs.register_error("nightrun-nul", lambda error: ("\0", error.end))
 
 
-def decoded(blocks: Iterator[bytes], location: str, if_binary: str) -> Iterator[str]:
-    """Every kind of line end reads as a newline. A NUL in the text means `UNDECODED`. `if_binary` is advice."""
-    first = next(blocks, b"")
-    encoding, blocks = _stated_encoding(first[:_HEAD_BYTES], location, if_binary), chain([first], blocks)
-    texts = _decode(blocks, encoding) if encoding else _decode_narrow(blocks, location)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    yield from filter(None, map(newlines.decode, texts))
-    yield from filter(None, [newlines.decode("", final=True)])
+def decoded(
+    content: BinaryIO, head: bytes, location: str, encoding: str | None, *, by_line: bool = False
+) -> Iterator[str]:
+    """In blocks, or with `by_line` each line as soon as it has arrived. A NUL in the text means `UNDECODED`.
+
+    Every kind of line end reads as a newline. `head` is a copy of the first bytes, which show what is not text.
+    """
+    text = io.TextIOWrapper(content, encoding or "utf-8-sig", errors="nightrun-nul")
+    read = text.readline if by_line else text.read
+    try:
+        _check_start(head[:_HEAD_BYTES], location, encoding)
+        block = read(BLOCK_CHARACTERS).removeprefix("\ufeff")
+        while block:
+            yield block
+            block = read(BLOCK_CHARACTERS)
+    except UnicodeError as error:
+        raise InputError(
+            f"{location}, line 1: it cannot be read as {encoding} ({error}). Correct `encoding` or --encoding; "
+            "UTF-16 without a byte-order mark is utf-16-le or utf-16-be."
+        ) from None
+    finally:
+        if not text.closed:
+            text.detach()  # the file is the caller's to close
 
 
-def _decode(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(encoding)("nightrun-nul")
-    yield from map(decoder.decode, blocks)
-    yield decoder.decode(b"", final=True)
-
-
-def _decode_narrow(blocks: Iterator[bytes], location: str) -> Iterator[str]:
-    """UTF-8 or Windows-1252. They agree up to the first accent, so the bytes from there on decide."""
-    for block in blocks:
-        if block.isascii():
-            yield block.decode()
-            continue
-        block += next(blocks, b"")
-        blocks = chain([block], blocks)
-        valid, invalid = _accents(block)
-        if valid >= invalid:  # any invalid bytes are damage, which is reported by line
-            yield from _decode(blocks, "utf-8")
-        elif invalid > max(32, len(block) // 4):  # no Western language has that many accents
-            raise InputError(f"{location} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, with iconv say.")
-        else:
-            yield from _decode((_still_windows(each, location) for each in blocks), "cp1252")
-        return
-
-
-def _still_windows(block: bytes, location: str) -> bytes:
-    valid, invalid = _accents(block)
-    if valid > invalid + 1:
-        raise InputError(f"{location} starts in Windows-1252 and goes on in UTF-8. Save all of it as UTF-8.")
-    return block
-
-
-def _accents(block: bytes) -> tuple[int, int]:
-    """The characters beyond ASCII that are valid UTF-8, and the bytes that are not."""
-    text = block.decode(errors="ignore")
-    return len(text) - len(text.encode("ascii", "ignore")), len(block) - len(text.encode())
-
-
-def _stated_encoding(head: bytes, location: str, if_binary: str) -> str | None:
+def refuse_known_kinds(head: bytes, location: str) -> None:
+    """Names a file that is of a well-known kind which cannot be read."""
     for signature, kind, fix in _SIGNATURES:
         if re.match(signature, head):
             raise InputError(f"{location} is {kind}, which is not supported. {fix}")
-    encoding = encoding_by_mark(head) or _unmarked_wide_encoding(head)
-    if not encoding and _looks_binary(head):
-        raise InputError(f"{location} is a binary file, which is not supported. {if_binary}")
-    return encoding
 
 
-def _looks_binary(head: bytes) -> bool:
-    return 50 * (len(head) - len(head.translate(None, _CONTROL_BYTES))) > len(head)
-
-
-def _unmarked_wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 with no byte-order mark shows by the zero bytes of its spaces and line ends."""
-    if b"\0" not in head:
-        return None
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(head)
-        except UnicodeDecodeError:
-            continue
-        plain = text.encode("ascii", "ignore")
-        if 10 * len(plain) > len(text) and not _looks_binary(plain):
-            return encoding
-    return None
+def _check_start(head: bytes, location: str, encoding: str | None) -> None:
+    refuse_known_kinds(head, location)
+    if encoding and head.startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):
+        raise InputError(
+            f"{location}, line 1: it starts with the byte-order mark of UTF-8, and `encoding` or --encoding is "
+            f"{encoding}. Remove that, or give the file a source of its own."
+        )
+    # UTF-16 can be valid UTF-8, but is then full of NULs and other control characters, as a binary file is.
+    start = head.decode(encoding or "utf-8", errors="replace")
+    controls = [match.start() for match in _CONTROL.finditer(start)]
+    if 50 * len(controls) > len(start):
+        line = start.count("\n", 0, controls[0]) + 1
+        raise InputError(
+            f"{location}, line {line}: this is text that is not in {encoding or 'UTF-8'}, or a binary file. "
+            f"{_NAME_IT} A glob such as '*.txt' leaves a folder's other files out."
+        )

@@ -12,24 +12,35 @@ from nightrun import storage
 from nightrun.data import mds
 from nightrun.data.reading.input_file import InputFile, format_of
 from nightrun.data.reading.remote_files import remote_files
+from nightrun.data.reading.splits import PAPERWORK
 from nightrun.data.shard_files import read_index
 from nightrun.errors import InputError
 
 CLUTTER = frozenset({"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"})
-# What lies beside the records of a dataset, and is not part of it.
-_ABOUT_A_DATASET = re.compile(
-    r"(README|LICEN[CS]E)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_(common_)?metadata|_SUCCESS|.*\.crc"
-)
 
 
 def find_inputs(paths: list[str], encoding: str | None = None) -> list[InputFile]:
-    """As `find_files`, and also at URLs. An MDS folder counts as one file."""
+    """As `find_files`, and also at URLs. An MDS folder counts as one file. `find_source` also knows of splits."""
     found: dict[str, InputFile] = {}
-    for given in (path.removeprefix("file://") for path in paths):
-        files = _remote(given) if storage.is_url(given) else _local(given)
-        for file in _without_paperwork(_with_mds_folders(files)):
-            found.setdefault(file.location if storage.is_url(given) else os.path.realpath(file.location), file)
+    for given in paths:
+        for file in without_paperwork(listing(given)[0]):
+            found.setdefault(identity(file), file)
     return [replace(file, encoding=encoding) for file in found.values()]
+
+
+def listing(given: str) -> tuple[list[InputFile], str | None]:
+    """The files at one path or URL. If that is a folder, and not a file or a glob, also its location."""
+    given = given.removeprefix("file://")
+    if storage.is_url(given):
+        files, folder = _remote(given)
+        return _with_mds_folders(files), None if files[0].named or re.search(r"[*?\[]", given) else folder
+    folder = os.path.expanduser(given)
+    return _with_mds_folders(_local(given)), folder if os.path.isdir(folder) else None
+
+
+def identity(file: InputFile) -> str:
+    """The same for a file, by whichever path it was found."""
+    return file.location if storage.is_url(file.location) else os.path.realpath(file.location)
 
 
 def _local(given: str) -> list[InputFile]:
@@ -41,7 +52,7 @@ def _local(given: str) -> list[InputFile]:
     return inputs
 
 
-def _remote(url: str) -> list[InputFile]:
+def _remote(url: str) -> tuple[list[InputFile], str]:
     def is_hidden(file: InputFile) -> bool:
         parts = file.location.partition("::")[0].removeprefix(folder).split("/")
         return not file.named and any(
@@ -51,7 +62,7 @@ def _remote(url: str) -> list[InputFile]:
     files, folder = remote_files(url)
     if not (files := [file for file in files if not is_hidden(file)]):
         raise InputError(f"No files with text were found in {url}. Check the URL.")
-    return files
+    return files, folder
 
 
 def _with_mds_folders(files: list[InputFile]) -> list[InputFile]:
@@ -70,8 +81,8 @@ def _with_mds_folders(files: list[InputFile]) -> list[InputFile]:
     return files
 
 
-def _without_paperwork(files: list[InputFile]) -> list[InputFile]:
-    rest = [file for file in files if file.named or not _ABOUT_A_DATASET.fullmatch(os.path.basename(file.location))]
+def without_paperwork(files: list[InputFile]) -> list[InputFile]:
+    rest = [file for file in files if file.named or not PAPERWORK.fullmatch(os.path.basename(file.location))]
     return rest if rest and all(file.format != "text" for file in rest) else files
 
 

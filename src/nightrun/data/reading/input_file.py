@@ -3,10 +3,10 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from dataclasses import dataclass, field
+from typing import Any
 
 from nightrun import storage
 from nightrun.errors import InputError
@@ -44,8 +44,10 @@ class InputFile:
     """Given directly, not found in a folder or by a glob."""
     encoding: str | None = None
     """Of its text, if the user has named one."""
+    on_title: Callable[[str], None] | None = field(default=None, compare=False)
+    """Is given the place and the text of each row of a table that is passed over as a title or a repeated header."""
 
-    def open(self) -> BinaryIO:
+    def open(self) -> io.BufferedReader:
         """The bytes as they are stored."""
         if storage.is_url(self.location):
             return io.BufferedReader(_Ranges(self), min(_REQUEST_BYTES, self.size + 1))

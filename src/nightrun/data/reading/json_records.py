@@ -2,16 +2,28 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from nightrun.data.reading import record
 from nightrun.data.reading.decoding import UNDECODED
-from nightrun.data.reading.record import MAX_NESTING, BadRecord, Record, folded, lines_of, too_long
+from nightrun.data.reading.input_file import InputFile
+from nightrun.data.reading.record import (
+    FENCE,
+    FENCED,
+    MAX_NESTING,
+    BadRecord,
+    Record,
+    folded,
+    lines_of,
+    too_long,
+    too_many_values,
+)
 from nightrun.errors import InputError
 
-_MOST_DIGITS = 100
+_MOST_DIGITS = 4000  # Python refuses to convert an integer of many more
 
 
 def _integer(digits: str) -> int | float:
@@ -23,21 +35,30 @@ _JSON = json.JSONDecoder(strict=False, parse_int=_integer)  # raw tabs in string
 _BLANKS = re.compile(r"[\s\ufeff\x1a]*")
 _TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep. Flatten the record."
 _NOT_AN_OBJECT = 'not a JSON object. Each record must be one whole object, such as {"text": "..."}.'
+_OPENS_OVER_LINES = re.compile(r"\[|\{\s*\n|\{[^\n]*[\[{,][ \t]*\n(?!\{\")")
+
+Sized = tuple[Record, int]  # with its length in characters
 
 
-def json_records(blocks: Iterator[str], location: str, names: Collection[str]) -> Iterator[Record]:
+def json_records(blocks: Iterator[str], file: InputFile, names: Collection[str]) -> Iterator[Record]:
     """`names` are the fields that the caller looks for. The first is given to a record that is a bare string."""
     head = next(blocks, "")
-    blocks, start = chain([head], blocks), head[_skip_blanks(head, 0) :]
-    if start.startswith("[") or re.match(r"\{\s*\n|\{[^\n]*[\[{,][ \t]*\n(?!\{\")", start):
-        records = _Stream(blocks, location, next(iter(names))).records()
+    blocks, start = chain([head], blocks), _skip_blanks(head, 0)
+    if not head.startswith(("{", "["), start) and (fence := FENCE.search(head, 0, 2**12)):
+        raise InputError(f"{file.location}, line {head.count(chr(10), 0, fence.start()) + 1}: {FENCED}")
+    limit = record.MAX_WRAPPER_CHARACTERS if file.format == "json" else record.MAX_CHARACTERS
+    if _OPENS_OVER_LINES.match(head, start):
+        values = _Values(blocks, file.location, next(iter(names)), limit).records()
     else:
-        records = _by_line(blocks)
-    first, second = next(records, None), next(records, None)
-    if first and not second and (inner := _unwrapped(first.content, names)):
-        yield from (Record(number, _checked(each), "record") for number, each in enumerate(inner, 1))
-    else:
-        yield from chain(filter(None, (first, second)), records)
+        values = _by_line(blocks, limit)
+    ahead = list(islice(values, 1))
+    if ahead and (inner := _unwrapped(ahead[0][0].content, names)):
+        ahead += islice(values, 1)
+        if len(ahead) == 1:
+            yield from (Record(number, _checked(each), "record") for number, each in enumerate(inner, 1))
+            return
+    for each, length in chain(ahead, values):
+        yield each if length <= record.MAX_CHARACTERS else Record(each.number, too_long())
 
 
 def starts_as_records(blocks: Iterator[str], names: Collection[str]) -> tuple[bool, Iterator[str]]:
@@ -48,34 +69,63 @@ def starts_as_records(blocks: Iterator[str], names: Collection[str]) -> tuple[bo
     parts = [head[_skip_blanks(head, 0) :]]
     while "\n" not in parts[-1] and sum(map(len, parts)) <= record.MAX_CHARACTERS and (block := next(blocks, "")):
         parts.append(block)
-    first = _parse("".join(parts).partition("\n")[0])
-    return isinstance(first, dict) and any(folded(key) in names for key in first), chain([head], parts[1:], blocks)
+    line, text = "".join(parts).partition("\n")[0], chain([head], parts[1:], blocks)
+    if len(line) > record.MAX_CHARACTERS or _has_too_many_values(line):  # then it is refused, and not taken for prose
+        keys = re.findall(r'"([^"]{1,40})"\s*:', line[: 2**16])
+    else:
+        keys = list(first) if isinstance(first := _parse(line.replace("\0", " ")), dict) else []
+    return any(folded(key) in names for key in keys), text
 
 
 def _skip_blanks(text: str, position: int) -> int:
     return _BLANKS.match(text, position).end()  # type: ignore[union-attr]
 
 
-def _by_line(blocks: Iterator[str]) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(blocks), 1):
-        if len(line) > record.MAX_CHARACTERS:
-            yield Record(number, too_long())
+def _by_line(blocks: Iterator[str], limit: int) -> Iterator[Sized]:
+    for number, line in enumerate(lines_of(blocks, limit), 1):
+        if len(line) > limit:
+            yield Record(number, too_long()), len(line)
         elif line := line.rstrip().strip("\ufeff\x1a"):
-            yield Record(number, _parse(line))
+            yield Record(number, _parse(line)), len(line)
+
+
+def _has_too_many_values(text: str) -> bool:
+    """Told before parsing, which is what would take the memory."""
+    return len(text) > record.MAX_PUNCTUATION and sum(map(text.count, ",[{")) > record.MAX_PUNCTUATION
 
 
 def _parse(line: str) -> dict[str, Any] | BadRecord:
     if "\0" in line:
         return BadRecord(UNDECODED)
+    if _has_too_many_values(line):
+        return too_many_values()
     try:
         return _checked(_JSON.decode(line), line)
     except RecursionError:
         return BadRecord(_TOO_DEEP)
     except json.JSONDecodeError as error:
+        if FENCE.match(line):
+            return BadRecord(FENCED)
         return BadRecord(
-            f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
+            f"not valid JSON ({_cause(error)} at column {error.colno}). "
             'Each line must hold one whole object, such as {"text": "..."}.'
         )
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """The parser says what it expected. What it found says more, if that is a common slip or cannot be seen."""
+    found, before = error.doc[error.pos : error.pos + 3], error.doc[max(0, error.pos - 200) : error.pos].rstrip()
+    if found == "```":
+        return "a Markdown code fence"
+    if found.startswith(("//", "/*", "#")):
+        return "a comment, which JSON does not allow"
+    if found.startswith(("]", "}")) and before.endswith(","):
+        return "a comma before the closing bracket"
+    if found.startswith(("'", "\u201c", "\u201d", "\u2018", "\u2019")):
+        return f'the quote {found[0]} in place of "'
+    if found and not found[0].isascii() and not found[0].isalnum():
+        return f"the character U+{ord(found[0]):04X}, {unicodedata.name(found[0], 'unnamed').lower()}"
+    return error.msg.removesuffix(" at")
 
 
 def _checked(value: Any, text: str = "") -> dict[str, Any] | BadRecord:
@@ -119,24 +169,28 @@ def _is_column(cells: Any) -> bool:
     return all(isinstance(cell, str | list | None) for cell in cells)
 
 
-class _Stream:
-    """Values that line ends do not delimit. After a syntax error the next record cannot be found, so it is fatal."""
+class _Values:
+    """Gives `json` one value at a time where line ends do not delimit them, so that an array may be of any size.
 
-    def __init__(self, blocks: Iterator[str], location: str, bare_name: str) -> None:
-        self._blocks, self._location, self._bare_name = blocks, location, bare_name
+    After a syntax error the next record cannot be found, so it is fatal.
+    """
+
+    def __init__(self, blocks: Iterator[str], location: str, bare_name: str, limit: int) -> None:
+        self._blocks, self._location, self._bare_name, self._limit = blocks, location, bare_name, limit
         self._text, self._at, self._line = "", 0, 1
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Sized]:
         while self._peek():
-            if self._take("["):
-                while not self._take("]"):
-                    yield self._record()
-                    if not self._take(",") and self._peek() != "]":
-                        raise self._error("a comma or a closing bracket is missing", self._at)
-            else:
+            if not self._take("["):
                 yield self._record()
+                continue
+            self._limit = record.MAX_CHARACTERS  # only a file's one object can be a wrapper
+            while not self._take("]"):
+                yield self._record()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._invalid(json.JSONDecodeError("a comma or a ] is missing", self._text, self._at))
 
-    def _record(self) -> Record:
+    def _record(self) -> Sized:
         self._peek()
         while True:
             try:
@@ -144,31 +198,32 @@ class _Stream:
                 if end < len(self._text) or not self._read_more():
                     break
             except RecursionError:
-                raise InputError(f"{self._location}, line {self._line}: {_TOO_DEEP}") from None
+                raise self._refusal(_TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 cut_by_block = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if not (cut_by_block and self._read_more()):
-                    raise self._error(error.msg.removesuffix(" at"), error.pos) from None
+                    raise self._invalid(error) from None
         text, line = self._text[self._at : end], self._line
         self._move_to(end)
         value = {self._bare_name: value} if isinstance(value, str) else value
-        return Record(line, BadRecord(UNDECODED) if "\0" in text else _checked(value, text))
+        return Record(line, BadRecord(UNDECODED) if "\0" in text else _checked(value, text)), len(text)
 
     def _read_more(self) -> bool:
-        """At least doubles what is held, so that a long record is parsed only a few times."""
+        """Doubles what is held, so that a long record is parsed only a few times, but stays within the limits."""
         parts = [self._text[self._at :]]
-        if len(parts[0]) > record.MAX_CHARACTERS:
-            raise InputError(
-                f"{self._location}, line {self._line}: one value is longer than {record.MAX_CHARACTERS:,} characters. "
-                "Write the records as an array, or one to a line."
-            )
-        added = 0
-        while added <= len(parts[0]) and (block := next(self._blocks, "")):
+        held, advice = len(parts[0]), "Write the records as an array, or one to a line."
+        punctuation = sum(map(parts[0].count, ",[{"))
+        if held > self._limit:
+            raise self._refusal(f"one value is longer than {self._limit:,} characters. {advice}")
+        if punctuation > record.MAX_PUNCTUATION:
+            raise self._refusal(f"one value holds over {record.MAX_PUNCTUATION:,} commas and brackets. {advice}")
+        enough = min(2 * held, self._limit)
+        while held <= enough and punctuation <= record.MAX_PUNCTUATION and (block := next(self._blocks, "")):
             parts.append(block)
-            added += len(block)
-        if added:
+            held, punctuation = held + len(block), punctuation + sum(map(block.count, ",[{"))
+        if parts[1:]:
             self._text, self._at = "".join(parts), 0
-        return added > 0
+        return len(parts) > 1
 
     def _peek(self) -> str:
         self._move_to(_skip_blanks(self._text, self._at))
@@ -185,7 +240,12 @@ class _Stream:
         self._line += self._text.count("\n", self._at, position)
         self._at = position
 
-    def _error(self, problem: str, position: int) -> InputError:
-        line = self._line + self._text.count("\n", self._at, position)
-        problem = "the file is cut short" if position >= len(self._text) else problem
-        return InputError(f"{self._location}, line {line}: not valid JSON ({problem}). Repair it there.")
+    def _invalid(self, error: json.JSONDecodeError) -> InputError:
+        self._move_to(error.pos)
+        if self._text.startswith("\0", error.pos):
+            return self._refusal(UNDECODED)
+        cause = "the file is cut short" if error.pos >= len(self._text) else _cause(error)
+        return self._refusal(f"not valid JSON ({cause}). Repair it there.")
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(f"{self._location}, line {self._line}: {problem}")

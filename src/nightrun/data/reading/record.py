@@ -1,12 +1,18 @@
 """What every format of records is read into, and the limits on one record."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from nightrun.errors import InputError
 
-MAX_CHARACTERS = 2**27
+MAX_CHARACTERS = 2**25
+MAX_WRAPPER_CHARACTERS = 2**27  # of a .json file's one object around all its records
+MAX_PUNCTUATION = 2**22  # separators and opening brackets; the value after each takes up to 200 bytes of memory
 MAX_NESTING = 200
+
+FENCE = re.compile(r"^[ \t]*(```+|~~~+)[ \t]*[\w+-]*[ \t]*$", re.MULTILINE)
+FENCED = "this line is a Markdown code fence. Remove the fence's lines, and any text outside them."
 
 
 class BadRecord(Exception):
@@ -37,18 +43,32 @@ def too_long() -> BadRecord:
     return BadRecord(f"it is longer than {MAX_CHARACTERS:,} characters. Split it, or save it as a text file.")
 
 
-def lines_of(blocks: Iterator[str]) -> Iterator[str]:
-    """Without their ends. A line past the limit is cut, and stays past it."""
+def too_many_values() -> BadRecord:
+    return BadRecord(f"it holds more than {MAX_PUNCTUATION:,} separators and brackets. Split it into smaller records.")
+
+
+def lines_of(blocks: Iterator[str], limit: int) -> Iterator[str]:
+    """Without their ends. A line is given as soon as it is past the limit, and the rest of it is passed over."""
     parts: list[str] = []
     length = 0
+
+    def joined() -> str:
+        line = "".join(parts)
+        parts.clear()
+        return line
+
     for block in blocks:
         first, *rest = block.split("\n")
-        if length <= MAX_CHARACTERS:
+        if length <= limit:
             parts.append(first)
             length += len(first)
+            if rest or length > limit:
+                yield joined()
         if rest:
-            yield "".join(parts)
-            parts, length = [rest[-1]], len(rest.pop())
+            last = rest.pop()
             yield from rest
-    if length:
-        yield "".join(parts)
+            parts.append(last)
+            if (length := len(last)) > limit:
+                yield joined()
+    if 0 < length <= limit:
+        yield joined()

@@ -8,46 +8,87 @@ from itertools import chain, islice
 
 from nightrun.data.reading import record
 from nightrun.data.reading.decoding import UNDECODED
-from nightrun.data.reading.record import BadRecord, Record, folded, lines_of, too_long
+from nightrun.data.reading.headers import Header, Rows, find_header, numeric_columns
+from nightrun.data.reading.input_file import InputFile
+from nightrun.data.reading.record import FENCE, FENCED, BadRecord, Record, folded, lines_of, too_long, too_many_values
 from nightrun.errors import InputError
+
+MAX_ROW_LINES = 2**20
+MAX_COLUMNS = 100_000
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 2**20
-_HEADER_ROWS = 50
-_NAME = re.compile(r"[^\W\d]\w{0,39}([ .-]\w{1,20}){0,2}")
-_LABEL = re.compile(r" ?[\w/-]{0,24}", re.ASCII)
-_NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/%eETZ]*|true|false|nan|null", re.IGNORECASE)
+_QUOTE_TWICE = 'Write a quote inside a cell as two ("").'
 
+Line = tuple[int, str]
 Row = tuple[int, list[str] | BadRecord]
 
 
-def table_records(blocks: Iterator[str], location: str, names: Collection[str], *, tabs: bool) -> Iterator[Record]:
+def table_records(blocks: Iterator[str], file: InputFile, names: Collection[str]) -> Iterator[Record]:
     """If the header has none of `names`, columns of numbers read as False, so that the text stands out."""
-    lines = enumerate(lines_of(blocks), 1)
+    lines = enumerate(lines_of(blocks, record.MAX_CHARACTERS), 1)
     sample = _sample(lines)
-    separators = sorted(_SEPARATORS, key=lambda each: (each == "\t") != tabs)
+    separators = sorted(_SEPARATORS, key=lambda each: (each == "\t") != (file.format == "tsv"))
     if sample and (stated := re.fullmatch(r'"?sep=(.)"?\W*', sample[0][1], re.IGNORECASE)):  # Excel's hint
         separators, sample = [stated[1]], sample[1:]
-    trials = {each: [row for row in _rows(sample, each) if isinstance(row[1], list)] for each in separators}
-    if not any(trials.values()) and not any(line.strip() for _, line in sample):
+    if not any(line.strip() for _, line in sample):
+        if rest := next((line for line in lines if line[1].strip()), None):
+            raise InputError(f"{file.location} is blank up to line {rest[0]}. Remove those lines.")
         return
-    separator, header_line, header = _named_header(trials, names) or _likely_header(trials, location, names)
-    numeric = set() if any(folded(name) in names for name in header) else _numeric(trials[separator], header_line)
+    trials: dict[str, Rows] = {
+        each: [(number, cells) for number, cells in _rows(sample, each, file.location) if isinstance(cells, list)]
+        for each in separators
+    }
+    separator, header_line, header = _checked_header(sample, trials, file.location, names)
+    for number, line in sample:
+        if number < header_line and line.strip(_SEPARATORS + ' "\ufeff'):
+            _pass_over(file, number, line)
+    below = [row for row in trials[separator] if row[0] > header_line]
+    numeric = set() if any(folded(name) in names for name in header) else numeric_columns(below)
     if len(header) == 1:  # nobody had a reason to quote a comma
         separator = _NO_SEPARATOR
     keys = _distinct(header)
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as `id, text`
     body = chain((each for each in sample if each[0] >= header_line), lines)
-    header = [name.lstrip(" ") for name in header] if spaced else header
-    for number, cells in _rows(body, separator, spaced=spaced):
+    first_name, other_names = folded(header[0]), [name.lstrip(" ") if spaced else name for name in header[1:]]
+    for number, cells in _rows(body, separator, file.location, spaced=spaced):
         if isinstance(cells, BadRecord):
             yield Record(number, cells)
-        elif number > header_line and list(map(folded, cells[:1])) + cells[1:] != [folded(header[0]), *header[1:]]:
+        elif cells[1:] == other_names and folded(cells[0]) == first_name:  # joined files each have the header
+            if number > header_line:
+                _pass_over(file, number, separator.join(cells))
+        elif len(cells) == 1 < len(keys) and FENCE.fullmatch(cells[0]):
+            yield Record(number, BadRecord(FENCED))
+        elif number > header_line:
             yield Record(number, _keyed(keys, cells, numeric))
 
 
-def _sample(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+def _checked_header(sample: list[Line], trials: dict[str, Rows], location: str, names: Collection[str]) -> Header:
+    """What is wrong with the lines above the header is said first, as it may be why there seems to be none."""
+
+    def check_above(end: int) -> None:
+        for number, line in sample:
+            if len(line) > record.MAX_CHARACTERS and number < end:
+                raise InputError(f"{location}, line {number}: {too_long()}")
+            if number < end and ("\0" in line or FENCE.fullmatch(line)):
+                raise InputError(f"{location}, line {number}: {FENCED if FENCE.fullmatch(line) else UNDECODED}")
+
+    try:
+        header = find_header(trials, location, names)
+    except InputError:
+        check_above(sample[-1][0] + 1)
+        raise
+    check_above(header.line)
+    return header
+
+
+def _pass_over(file: InputFile, number: int, line: str) -> None:
+    if file.on_title:
+        file.on_title(f"{file.location}, line {number}: {line[:80]}")
+
+
+def _sample(lines: Iterator[Line]) -> list[Line]:
     sample, characters = [], 0
     for number, line in islice(lines, _SAMPLE_LINES):
         sample.append((number, line))
@@ -56,104 +97,60 @@ def _sample(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
     return sample
 
 
-def _rows(lines: Iterable[tuple[int, str]], separator: str, *, spaced: bool = False) -> Iterator[Row]:
+def _rows(lines: Iterable[Line], separator: str, location: str, *, spaced: bool = False) -> Iterator[Row]:
     """Those that are not blank. After a quote that is wrong, reading goes on with the next line."""
-    source, again = iter(lines), deque[tuple[int, str]]()
-    taken: list[tuple[int, str]] = []
+    source, again = iter(lines), deque[Line]()
+    taken: list[Line] = []
 
     def feed() -> Iterator[str]:
+        characters = separators = 0
         while line := again.popleft() if again else next(source, None):
+            if not taken:
+                characters = separators = 0
             taken.append(line)
+            characters, separators = characters + len(line[1]), separators + line[1].count(separator)
+            if characters > record.MAX_CHARACTERS or len(taken) > MAX_ROW_LINES:
+                raise too_long() if len(taken) == 1 else _endless_quote()
+            if separators > record.MAX_PUNCTUATION:
+                raise too_many_values() if len(taken) == 1 else _endless_quote()
             yield line[1].lstrip("\ufeff") + "\n"
 
-    csv.field_size_limit(record.MAX_CHARACTERS)
+    csv.field_size_limit(2 * record.MAX_CHARACTERS)  # `feed` holds the limit
     reader = csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         taken.clear()
+        read_before = len(again)
         try:
             cells = next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
+        except (csv.Error, BadRecord) as error:
+            if min(read_before, len(taken)) > _SAMPLE_LINES:  # or else each line could start another long search
+                raise InputError(f"{location}, line {taken[0][0]}: its quotes do not pair up. {_QUOTE_TWICE}") from None
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
             reader = csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=spaced)
-            cells = taken[0][1].split(separator)  # such files often quote nothing, so a quote is text
-            if "field limit" in str(error) or separator not in ("\t", _NO_SEPARATOR):
-                yield taken[0][0], too_long() if len(taken[0][1]) > record.MAX_CHARACTERS else _bad_quote()
+            if isinstance(error, BadRecord) or separator not in ("\t", _NO_SEPARATOR):
+                yield taken[0][0], error if isinstance(error, BadRecord) else _bad_quote()
                 continue
+            cells = taken[0][1].split(separator)  # such files often quote nothing, so a quote is text
         if any("\0" in line for _, line in taken):
             yield taken[0][0], BadRecord(UNDECODED)
+        elif len(cells) > MAX_COLUMNS:
+            yield taken[0][0], BadRecord(f"it has more than {MAX_COLUMNS:,} cells. Keep the columns that you need.")
         elif any(cell.strip("\x1a").strip() for cell in cells):
             yield taken[0][0], cells
 
 
 def _bad_quote() -> BadRecord:
-    return BadRecord('a quoted cell is not closed where it ends. Write a quote inside a cell as two ("").')
+    return BadRecord(f"a quoted cell is not closed where it ends. {_QUOTE_TWICE}")
 
 
-def _named_header(trials: dict[str, list[Row]], names: Collection[str]) -> tuple[str, int, list[str]] | None:
-    found = []
-    for separator, rows in trials.items():
-        above: list[list[str]] = []
-        for place, (number, cells) in enumerate(rows[:_HEADER_ROWS]):
-            assert isinstance(cells, list)
-            named = [column for column, cell in enumerate(cells) if folded(cell) in names]
-            if named and _could_be_header(cells, above) and not _is_label(cells, named[0], above, rows[place + 1 :]):
-                found.append((separator, number, cells))
-            above.append(cells)
-    # A title may be one of the names too.
-    fitting = [each for each in found if 1 < len(each[2]) == _usual_width(trials[each[0]])[0]]
-    return min(fitting or found, key=lambda each: (each[1], -len(each[2])), default=None)
-
-
-def _could_be_header(cells: list[str], above: list[list[str]]) -> bool:
-    """Further down, a cell that reads `text` is more likely to be data."""
-    if any(len(row) == len(cells) > 2 and all(map(_NAME.fullmatch, row)) for row in above):
-        return False
-    return not above or all(re.fullmatch(r"\s*([^\W\d].{0,59})?\s*", cell) for cell in cells)
-
-
-def _is_label(cells: list[str], column: int, above: list[list[str]], below: list[Row]) -> bool:
-    """Under a header of its own, a column of labels such as `text` and `image` holds no documents."""
-    return any(len(row) == len(cells) > 1 and all(row) for row in above[-1:]) and all(
-        _LABEL.fullmatch(row[column]) for _, row in below if isinstance(row, list) and column < len(row)
+def _endless_quote() -> BadRecord:
+    return BadRecord(
+        f"a quoted cell is not closed within {MAX_ROW_LINES:,} lines, {record.MAX_CHARACTERS:,} characters and "
+        f"{record.MAX_PUNCTUATION:,} separators. {_QUOTE_TWICE}"
     )
-
-
-def _likely_header(trials: dict[str, list[Row]], location: str, names: Collection[str]) -> tuple[str, int, list[str]]:
-    """The first row that is as wide as most, if its cells look like names. A row of data must not be lost as one."""
-    widths = {separator: _usual_width(rows) for separator, rows in trials.items()}
-    for separator in sorted(trials, key=lambda each: (widths[each][0] == 1, -widths[each][1])):
-        width = widths[separator][0]
-        rows = [(number, cells) for number, cells in trials[separator][:_HEADER_ROWS] if isinstance(cells, list)]
-        if width == 2:  # a spreadsheet pads a title with empty cells
-            rows = [row for row in rows if row[1][-1]] or rows
-        for number, cells in rows:
-            if len(cells) == width and sum(map(bool, cells)) >= width - 1:
-                filled = [cell.strip() for cell in cells if cell.strip()]
-                if all(map(_NAME.fullmatch, filled)) and (width > 1 or " " not in filled[0]):
-                    return separator, number, cells
-                break
-    raise InputError(
-        f"{location} has no header row with the column {next(iter(names))!r}. Add a first line that names the "
-        "columns, or name the column with `field` or --field."
-    )
-
-
-def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    """And the number of rows that have it."""
-    return max(
-        Counter(len(cells) for _, cells in rows if isinstance(cells, list)).items(),
-        key=lambda pair: pair[::-1],
-        default=(1, 0),
-    )
-
-
-def _numeric(rows: list[Row], header_line: int) -> set[int]:
-    body = [cells for number, cells in rows if number > header_line and isinstance(cells, list)]
-    width = max(map(len, body), default=0)
-    return {n for n in range(width) if all(_NUMBER_OR_DATE.fullmatch(cells[n]) for cells in body if n < len(cells))}
 
 
 def _distinct(header: list[str]) -> list[str]:
