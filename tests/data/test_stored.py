@@ -31,7 +31,8 @@ def expected(folder):
 @pytest.fixture
 def opened(tmp_path):
     def opened(path, shuffle=True, seq_len=SEQ_LEN, cache="cache", **settings):
-        config = DataConfig(sources={"a": str(path)}, cache_dir=str(tmp_path / cache), seq_len=seq_len, **settings)
+        settings |= {"cache_dir": str(tmp_path / cache), "seq_len": seq_len, "tokenizer": "wide"}
+        config = DataConfig(sources={"a": str(path)}, **settings)
         corpus, reader = prepare_corpus(config, WIDE), ShardReader(config)
         data = Dataset(
             corpus, seq_len=seq_len, holdout=0, seed=0, shuffle=shuffle, phases=[(0, {"a": 1})], reader=reader
@@ -92,7 +93,7 @@ def test_samples_of_one_row_as_a_tokenizer_returns_them_are_read(opened, tmp_pat
 
 
 def test_ids_beyond_the_tokenizer_are_refused(tmp_path):
-    config = DataConfig(sources={"a": str(counting("mds", tmp_path / "a"))}, cache_dir=str(tmp_path))
+    config = DataConfig(sources={"a": str(counting("mds", tmp_path / "a"))}, tokenizer="bytes", cache_dir=str(tmp_path))
     with pytest.raises(InputError, match=r"holds the token id 2,047, and data\.tokenizer has the ids 0 to 256"):
         prepare_corpus(config, load_tokenizer("bytes"))
 

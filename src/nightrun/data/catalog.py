@@ -17,10 +17,11 @@ from nightrun import storage
 from nightrun.data import mds, shards
 from nightrun.data.checked_files import read_checked, write_checked
 from nightrun.data.corpus import PreparedSource, StoredSource
+from nightrun.data.mds_columns import roles_in
 from nightrun.data.shard_files import Damaged, Download, IndexFile, ShardFile, read_index, read_verified
 from nightrun.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 _COUNTING_THREADS = 8
 
 
@@ -66,16 +67,17 @@ def catalog_name(location: str, index: IndexFile, field: str | None) -> str:
 
 
 def open_catalog(location: str, index: IndexFile, field: str | None, folder: Path, name: str) -> Catalog | None:
-    """None if the index is not that of a folder of tokens."""
+    """None if the index is not that of a folder of tokens, or if other columns of it say what to do with them."""
     path = folder / f"{name}.catalog"
     if catalog := _load(path):
         return catalog
     parsed = index.parse()
     if mds.lists_shards(parsed):
+        labelled = field is None and any(roles_in(location, each) for each in mds.column_sets(location, parsed))
+        if labelled or not mds.holds_tokens(location, parsed, field):
+            return None
         listed = mds.list_shards(location, parsed, field)
         del parsed
-        if listed[0].column.holds_text:
-            return None
         catalog = _of_mds(location, listed, xxhash.xxh3_128_hexdigest(index.content))
     elif isinstance(parsed, dict) and {"format", "source", "checksums"} <= parsed.keys():
         catalog = _of_prepared(location, parsed)

@@ -8,9 +8,10 @@ from nightrun import storage
 from nightrun.config.data import SourceConfig
 from nightrun.data.cache import cache_folder
 from nightrun.data.listing import read_prepared
+from nightrun.data.mds_examples import MdsExamples
 from nightrun.data.prepare import RawSource
 from nightrun.data.shards import TOKENIZER
-from nightrun.data.stored import find_stored
+from nightrun.data.stored import TokenFolder, find_stored, needs_tokenizer_named
 from nightrun.data.tokenizer import Tokenizer
 from nightrun.errors import InputError
 
@@ -21,11 +22,12 @@ _MEASURED_EXAMPLES = 4096
 
 def stored_tokenizer(paths: Sequence[str]) -> str | None:
     """That of the first folder of prepared shards."""
-    stored = {path: found[2] for path in paths if (found := find_stored(path, None, None))}
-    if prepared := [path for path, catalog in stored.items() if not catalog.is_mds]:
+    stored = {path: found for path in paths if (found := find_stored(path, None, None))}
+    unnamed = [path for path, found in stored.items() if needs_tokenizer_named(found)]
+    if prepared := [path for path, found in stored.items() if isinstance(found, TokenFolder) and path not in unnamed]:
         return storage.join(prepared[0], TOKENIZER)
-    if stored:
-        raise InputError(f"{next(iter(stored))} holds tokens, and does not say whose. Name that with --tokenizer.")
+    if unnamed:
+        raise InputError(f"{unnamed[0]} holds tokens, and does not say whose. Name that with --tokenizer.")
     return None
 
 
@@ -38,8 +40,11 @@ class Estimate(NamedTuple):
 def estimate(name: str, config: SourceConfig, tokenizer: Tokenizer) -> Estimate:
     """Read as training reads them: a file's size says little about JSONL or UTF-16."""
     paths = config.paths
-    if stored := find_stored(paths[0], None, None):
-        location, _, catalog = stored
+    stored = find_stored(paths[0], None, None)
+    if isinstance(stored, MdsExamples):
+        return _of_mds_examples(stored, tokenizer)
+    if stored:
+        location, catalog = stored.location, stored.catalog
         examples = islice(read_prepared(location, catalog), _MEASURED_EXAMPLES) if catalog.is_chat else ()
         return Estimate(int(catalog.facts["tokens"]), _usual([len(each) for each in examples]))
     source = RawSource(name, config, cache_folder(None))
@@ -55,6 +60,13 @@ def estimate(name: str, config: SourceConfig, tokenizer: Tokenizer) -> Estimate:
     if not lengths:
         raise InputError(f"No example of {', '.join(paths)} has an answer. Give files whose examples do.")
     return Estimate(sum(lengths), _usual(lengths))
+
+
+def _of_mds_examples(folder: MdsExamples, tokenizer: Tokenizer) -> Estimate:
+    lengths = [len(example) for example in islice(folder.examples(tokenizer), _MEASURED_EXAMPLES)]
+    if not lengths:
+        raise InputError(f"No example of {folder.location} has an answer. Give a folder whose examples do.")
+    return Estimate(sum(lengths) * folder.samples // folder.samples_read, _usual(lengths))
 
 
 def _usual(lengths: list[int]) -> int | None:

@@ -1,14 +1,15 @@
 """MosaicML's MDS format: an index.json that lists shards, each a table of offsets followed by its samples.
 
-A sample is the sizes of its variable-size columns, then every column's bytes. Only the one column that we need is
-decoded, so a column of pickles or images is never touched.
+A sample is the sizes of its variable-size columns, then every column's bytes. Only the columns that we need are
+decoded, and pickles and images never are.
 """
 
 import json
 import mmap
 import os
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,14 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nightrun import storage
+from nightrun.data.mds_columns import Columns, NoColumn, one_column, roles_in
 from nightrun.data.shard_files import COMPRESSIONS, Damaged, ShardFile, best_hash, read_index, read_verified
 from nightrun.errors import InputError
 
 Numbers = NDArray[np.int64]
 
-_TOKEN_NAMES = ("tokens", "input_ids")
 _TYPE_CODES = {8: "u1", 9: "i1", 16: "u2", 17: "i2", 32: "u4", 33: "i4", 64: "u8", 65: "i8"}
-_INTEGERS = {np.dtype(code).name for code in _TYPE_CODES.values()}
+_FLOAT_CODES = {18: "f2", 34: "f4", 66: "f8"}
+_SCALARS = {np.dtype(code).name: code for code in (_TYPE_CODES | _FLOAT_CODES).values()} | {"int": "i8"}
 _SETTINGS = ("column_encodings", "column_names", "column_sizes", "compression", "format", "hashes", "size_limit")
 
 
@@ -110,52 +112,103 @@ def lists_shards(index: Any) -> bool:
     return isinstance(index, dict) and isinstance(index.get("shards"), list) and "version" in index
 
 
-def read_texts(location: str, field: str | None) -> Iterator[str]:
-    """Every sample of a text column, in order, the empty ones too."""
-    for sample in read_samples(location, field):
-        if not isinstance(sample, str):
-            raise InputError(
-                f"{location} holds tokens, not text. Name it as a source's only path: it needs no preparing."
-            )
-        yield sample
-
-
-def read_samples(location: str, field: str | None) -> Iterator[str | NDArray[np.integer[Any]]]:
+def index_of(location: str) -> dict[str, Any]:
     found = read_index(location)
     if found is None or not lists_shards(index := found.parse()):
         raise InputError(f"{location} is not an MDS folder: it has no index.json that lists shards.")
+    return index
+
+
+def column_sets(location: str, index: dict[str, Any]) -> list[Columns]:
+    """The columns of the shards that hold samples. A merged index can have several sets."""
+    with _entries(location, index) as entries:
+        sets = {(tuple(entry["column_names"]), tuple(entry["column_encodings"])): entry for entry in entries}
+        return [_columns(entry) for entry in sets.values()]
+
+
+def holds_tokens(location: str, index: dict[str, Any], field: str | None) -> bool:
+    """Whether the one column that a source would read is of tokens. Without `field`, there may be no such column."""
+    columns = column_sets(location, index)[0]
+    try:
+        return columns[one_column(location, columns, field)] != "str"
+    except NoColumn:
+        if field:
+            raise
+        return False
+
+
+def check_ids(lowest: int, highest: int, vocab_size: int, location: str) -> None:
+    if lowest < 0 or highest >= vocab_size:
+        raise InputError(
+            f"{location} holds the token id {lowest if lowest < 0 else highest:,}, and data.tokenizer has the ids 0 to "
+            f"{vocab_size - 1:,}. Set data.tokenizer to the tokenizer that these shards were written with."
+        )
+
+
+def read_texts(location: str, field: str | None) -> Iterator[str]:
+    """Every sample of a text column, in order, the empty ones too."""
+    index = index_of(location)
+    labelled = field is None and any(
+        (roles := roles_in(location, columns)) and "prompt" not in roles.names
+        for columns in column_sets(location, index)
+    )
+    if labelled or holds_tokens(location, index, field):
+        raise InputError(f"{location} holds tokens, not text. Name it as a source's only path: it needs no preparing.")
     for shard in list_shards(location, index, field):
-        if shard.column.holds_text:
-            yield from read_verified(location, shard.file, partial(_texts, column=shard.column))
-        else:
-            ids, lengths = read_verified(location, shard.file, partial(tokens_of, column=shard.column))
-            yield from np.split(ids, np.cumsum(lengths)[:-1])
+        yield from read_verified(location, shard.file, partial(_cells, column=shard.column))
+
+
+def read_tokens(location: str, index: dict[str, Any], field: str | None) -> Iterator[NDArray[np.integer[Any]]]:
+    """Every sample of a column of tokens, in order."""
+    for shard in list_shards(location, index, field):
+        ids, lengths = read_verified(location, shard.file, partial(tokens_of, column=shard.column))
+        yield from np.split(ids, np.cumsum(lengths)[:-1])
+
+
+def read_rows(location: str, index: dict[str, Any], names: Collection[str] | None) -> Iterator[dict[str, Any]]:
+    """These columns, or all, of every sample. One of pickles, images or bytes comes as its bytes."""
+    with _entries(location, index) as entries:
+        where = storage.join(location, "index.json")
+        shards = [
+            (_shard_file(where, entry), {name: _column(entry, name) for name in names or entry["column_names"]})
+            for entry in entries
+        ]
+    for file, columns in shards:
+        yield from read_verified(location, file, partial(_rows, columns=columns))
 
 
 def list_shards(location: str, index: dict[str, Any], field: str | None) -> list[Shard]:
     """The shards that hold samples."""
     where, shards = storage.join(location, "index.json"), []
+    settings, column, settings_bytes = None, Column("", 0, ()), 0
+    with _entries(location, index) as entries:
+        for entry in entries:
+            if (own := [entry[key] for key in _SETTINGS]) != settings:
+                settings, column = own, _column(entry, one_column(location, _columns(entry), field))
+                # Each shard repeats its settings, as this JSON, after its offsets.
+                settings_bytes = len(json.dumps({key: entry[key] for key in (*_SETTINGS, "version")}))
+            file, samples = _shard_file(where, entry), int(entry["samples"])
+            shards.append(Shard(file, column, samples, file.plain_size - offsets_end(samples) - settings_bytes))
+    if len({shard.column.holds_text for shard in shards}) > 1:
+        raise InputError(f"{where} merges shards of text with shards of tokens. Make each kind a source of its own.")
+    return shards
+
+
+@contextmanager
+def _entries(location: str, index: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
+    """Gives those of the shards that hold samples, and blames the index for whatever the caller misses in one."""
+    where = storage.join(location, "index.json")
     if index["version"] != 2:
         raise InputError(f"{where} has MDS version {index['version']}, and only 2 is known. Write it with MDSWriter.")
-    settings, column, settings_bytes = None, Column("", 0, ()), 0
     try:
         for entry in index["shards"]:
             if entry["format"] != "mds":
                 raise InputError(f"{where} lists {entry['format']} shards, not mds. Write them with MDSWriter.")
-            if (own := [entry[key] for key in _SETTINGS]) != settings:
-                settings, column = own, _choose_column(location, entry, field)
-                # Each shard repeats its settings, as this JSON, after its offsets.
-                settings_bytes = len(json.dumps({key: entry[key] for key in (*_SETTINGS, "version")}))
-            if samples := int(entry["samples"]):
-                file = _shard_file(where, entry)
-                shards.append(Shard(file, column, samples, file.plain_size - offsets_end(samples) - settings_bytes))
+        if not (entries := [entry for entry in index["shards"] if int(entry["samples"])]):
+            raise InputError(f"{where} lists no samples. Name a folder that holds some.")
+        yield entries
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise InputError(f"{where} is not a whole MDS index ({error!r}). Copy it again.") from error
-    if not shards:
-        raise InputError(f"{where} lists no samples. Name a folder that holds some.")
-    if len({shard.column.holds_text for shard in shards}) > 1:
-        raise InputError(f"{where} merges shards of text with shards of tokens. Make each kind a source of its own.")
-    return shards
 
 
 def _shard_file(where: str, entry: dict[str, Any]) -> ShardFile:
@@ -173,27 +226,13 @@ def _shard_file(where: str, entry: dict[str, Any]) -> ShardFile:
     )
 
 
-def _choose_column(location: str, entry: dict[str, Any], field: str | None) -> Column:
-    names, encodings = entry["column_names"], entry["column_encodings"]
-    usable = [name for name, encoding in zip(names, encodings, strict=True) if _is_usable(encoding)]
-    for wanted in (field,) if field else (*_TOKEN_NAMES, "text"):
-        if matches := [name for name in usable if name == wanted] or [n for n in usable if n.lower() == wanted.lower()]:
-            break
-    else:
-        matches = [] if field else usable
-    if len(matches) != 1:
-        columns = ", ".join(f"{name} ({encoding})" for name, encoding in zip(names, encodings, strict=True))
-        problem = f"has no column {field!r} of text or tokens" if field else "has no one column of text or tokens"
-        raise InputError(
-            f"{location} {problem}; its columns are {columns}. Set `field` to a column of str or integers."
-        )
-    place = names.index(matches[0])
-    return Column(encodings[place], place, tuple(entry["column_sizes"]))
+def _columns(entry: dict[str, Any]) -> Columns:
+    return dict(zip(map(str, entry["column_names"]), map(str, entry["column_encodings"]), strict=True))
 
 
-def _is_usable(encoding: str) -> bool:
-    kind, *details = encoding.split(":")
-    return kind in ("str", "bytes") or (kind == "ndarray" and (not details or details[0] in _INTEGERS))
+def _column(entry: dict[str, Any], name: str) -> Column:
+    place = entry["column_names"].index(name)
+    return Column(entry["column_encodings"][place], place, tuple(entry["column_sizes"]))
 
 
 def offsets_end(samples: int) -> int:
@@ -229,14 +268,44 @@ def _integers_at(octets: NDArray[np.uint8], places: Numbers, width: int) -> Numb
     return octets[places[:, None] + np.arange(width)].view(f"<u{width}")[:, 0].astype(np.int64)
 
 
-def _texts(content: bytes, column: Column) -> list[str]:
+def _rows(content: bytes, columns: dict[str, Column]) -> list[dict[str, Any]]:
+    cells = [_cells(content, column) for column in columns.values()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
+
+
+def _cells(content: bytes, column: Column) -> list[Any]:
     starts, sizes = _column_spans(content, column)
+    kind, *details = column.encoding.split(":")
     try:
         return [
-            content[start : start + size].decode() for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
+            _decoded(content[start : start + size], kind, details)
+            for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
         ]
     except UnicodeDecodeError as error:
         raise Damaged("a text is not UTF-8") from error
+    except (ValueError, KeyError, IndexError, TypeError, RecursionError) as error:
+        raise Damaged(f"a sample is not in its column's encoding, {column.encoding}") from error
+
+
+def _decoded(cell: bytes, kind: str, details: list[str]) -> Any:
+    if kind == "str":
+        return cell.decode()
+    if kind in ("json", "str_int", "str_float", "str_decimal"):
+        return json.loads(cell.decode())
+    if kind == "ndarray":
+        return _array(cell, details)
+    return np.frombuffer(cell, f"<{_SCALARS[kind]}").item() if kind in _SCALARS else cell
+
+
+def _array(cell: bytes, details: list[str]) -> NDArray[Any]:
+    """It starts with its type and its shape, unless the encoding's `details` give them."""
+    code, start = (_SCALARS[details[0]], 0) if details else ((_TYPE_CODES | _FLOAT_CODES)[cell[0]], 1)
+    if len(details) > 1:
+        shape = [int(length) for length in details[1].split(",")]
+    else:
+        lengths = np.frombuffer(cell, f"<u{1 << (cell[start] & 3)}", cell[start] >> 2, start + 1)
+        shape, start = lengths.tolist(), start + 1 + lengths.nbytes
+    return np.frombuffer(cell, f"<{code}", offset=start).reshape(shape)
 
 
 def token_spans(content: Any, column: Column) -> TokenSpans:

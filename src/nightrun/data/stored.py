@@ -2,17 +2,20 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nightrun import storage
-from nightrun.config.data import CleanConfig, DataConfig, SourceConfig
+from nightrun.config.data import CleanConfig, DataConfig, Form, SourceConfig
 from nightrun.data.cache import cache_folder
 from nightrun.data.catalog import Catalog, catalog_name, catalog_of, open_catalog
 from nightrun.data.chat_template import TEMPLATE_FILE
 from nightrun.data.corpus import Corpus, PreparedSource, StoredSource
-from nightrun.data.shard_files import read_index
+from nightrun.data.mds import check_ids
+from nightrun.data.mds_examples import MdsExamples, find_examples
+from nightrun.data.shard_files import IndexFile, read_index
 from nightrun.data.shards import DTYPES
 from nightrun.data.shuffle import window_count
 from nightrun.data.tokenizer import Tokenizer
@@ -24,43 +27,94 @@ def streaming_folder(cache_dir: str | None) -> Path:
     return cache_folder(cache_dir).with_name("streamed")
 
 
-def find_stored(path: str, field: str | None, cache_dir: str | None) -> tuple[str, str, Catalog] | None:
-    """If `path` is a folder of tokens: its absolute location, the name of its catalog, and the catalog."""
-    location = path.removeprefix("file://")
-    location = location.rstrip("/") if storage.is_url(location) else os.path.abspath(os.path.expanduser(location))
+class TokenFolder(NamedTuple):
+    """A folder of prepared shards, or one column of tokens of an MDS folder."""
+
+    location: str  # absolute
+    name: str  # of its catalog
+    catalog: Catalog
+    field: str | None
+
+
+def find_stored(
+    path: str, field: str | None, cache_dir: str | None, form: Form = "auto"
+) -> TokenFolder | MdsExamples | None:
+    """None means that `path` is raw files, as an MDS folder of text or of messages is."""
+    location, folder = _absolute(path), streaming_folder(cache_dir)
     if (index := read_index(location)) is None:
         return None
     name = catalog_name(location, index, field)
-    catalog = open_catalog(location, index, field, streaming_folder(cache_dir), name)
-    return (location, name, catalog) if catalog else None
+    if catalog := open_catalog(location, index, field, folder, name):
+        return TokenFolder(location, name, catalog, field)
+    examples = _examples_of(location, index, field, folder, form)
+    if examples and form != "chat" and examples.is_plain:
+        return find_stored(path, examples.roles.names["ids"], cache_dir)
+    return examples
+
+
+def _absolute(path: str) -> str:
+    location = path.removeprefix("file://")
+    return location.rstrip("/") if storage.is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def _examples_of(location: str, index: IndexFile, field: str | None, folder: Path, form: Form) -> MdsExamples | None:
+    examples = None if field else find_examples(location, index.parse(), catalog_name(location, index, None), folder)
+    # Texts that are asked for as chat data go through the template, like those of any other file.
+    return None if examples and examples.holds_text and form == "chat" else examples
+
+
+def find_mds_examples(path: str, index: IndexFile, field: str | None, form: Form) -> MdsExamples | None:
+    """As `find_stored` would give them, without the pass over a folder of plain tokens that a catalog can take."""
+    examples = _examples_of(_absolute(path), index, field, streaming_folder(None), form)
+    return examples if examples and (form == "chat" or not examples.is_plain) else None
 
 
 def open_stored(name: str, source: SourceConfig, config: DataConfig, tokenizer: Tokenizer) -> PreparedSource | None:
-    """None means that the source is raw files, as an MDS folder of text is."""
+    """None means that the source is raw files."""
     try:
         for path in source.paths:
-            if found := find_stored(path, source.field, config.cache_dir):
-                _refuse_raw_options(source, path, found[2])
-                stored = _describe(*found, source.field, tokenizer)
-                _check_room(stored, found[2], config.cache_size)
+            if found := find_stored(path, source.field, config.cache_dir, source.form):
+                _refuse_raw_options(source, path, found)
+                if needs_tokenizer_named(found) and "tokenizer" not in config.model_fields_set:
+                    raise InputError(
+                        f"{path} holds tokens, and does not say whose. Set data.tokenizer to the tokenizer that these "
+                        "shards were written with, even if that is `bytes`."
+                    )
+                if isinstance(found, MdsExamples):
+                    return found.converted(tokenizer, cache_folder(config.cache_dir))
+                stored = _describe(*found, tokenizer)
+                _check_room(stored, found.catalog, config.cache_size)
                 return stored
     except InputError as error:
         raise InputError(f"data.sources.{name}: {error}") from None
     return None
 
 
-def _refuse_raw_options(source: SourceConfig, path: str, catalog: Catalog) -> None:
+def needs_tokenizer_named(found: TokenFolder | MdsExamples) -> bool:
+    """Ids that happen to fit a tokenizer are no sign that they are its own."""
+    return not found.holds_text if isinstance(found, MdsExamples) else found.catalog.is_mds
+
+
+def _refuse_raw_options(source: SourceConfig, path: str, found: TokenFolder | MdsExamples) -> None:
+    holds = "examples in MDS" if isinstance(found, MdsExamples) else "tokens"
     if len(source.paths) > 1:
-        raise InputError(f"{path} holds tokens, so it cannot be one of a list of paths. Make it a source of its own.")
+        raise InputError(f"{path} holds {holds}, so it cannot be one of a list of paths. Make it a source of its own.")
+    if isinstance(found, MdsExamples) and source.form == "text":
+        raise InputError(
+            f"`form` is text, and {path} marks what is trained on, in {' and '.join(found.roles.names.values())}. "
+            "Remove `form`, or set `field` to one column to train on all of that."
+        )
     given = {
         "clean": source.clean != CleanConfig(),
         "skip_bad_records": source.skip_bad_records,
-        "field": source.field is not None and not catalog.is_mds,
-        "form": source.form not in ("auto", "chat" if catalog.is_chat else "text"),
+        "encoding": source.encoding is not None,
     }
+    if isinstance(found, TokenFolder):
+        given["field"] = source.field is not None and not found.catalog.is_mds
+        given["form"] = source.form not in ("auto", "chat" if found.catalog.is_chat else "text")
     for key in (key for key in given if given[key]):
         raise InputError(
-            f"`{key}` applies to raw files, and {path} holds tokens. Remove the key, or name the raw files."
+            f"`{key}` applies to raw files, and {path} holds {holds}. Remove the key, or name the raw files."
         )
 
 
@@ -84,14 +138,6 @@ def _describe(location: str, name: str, catalog: Catalog, field: str | None, tok
             f"{storage.join(location, f'tokenizer/{TEMPLATE_FILE}')}, or prepare it again."
         )
     return StoredSource(directory=location, catalog=name, field=field, vocab_size=tokenizer.vocab_size, **facts)
-
-
-def check_ids(lowest: int, highest: int, vocab_size: int, location: str) -> None:
-    if lowest < 0 or highest >= vocab_size:
-        raise InputError(
-            f"{location} holds the token id {lowest if lowest < 0 else highest:,}, and data.tokenizer has the ids 0 to "
-            f"{vocab_size - 1:,}. Set data.tokenizer to the tokenizer that these shards were written with."
-        )
 
 
 def is_streamed(source: StoredSource, catalog: Catalog) -> bool:

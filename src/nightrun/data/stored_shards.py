@@ -20,7 +20,7 @@ from nightrun.data.shard_cache import BLOCK_BYTES, CHECKSUM_BYTES, ShardCache
 from nightrun.data.shard_edges import Edges, table_bytes
 from nightrun.data.shard_files import Damaged, Download, check, unusable
 from nightrun.data.shards import DTYPES
-from nightrun.data.stored import cached_sizes, check_ids, is_streamed
+from nightrun.data.stored import cached_sizes, is_streamed
 from nightrun.data.tokenizer import Ids
 from nightrun.errors import InputError
 
@@ -96,7 +96,7 @@ class InPlace(StoredShards):
             raise unusable(path, error) from error
         if np.maximum.reduce(ids) >= min(self._source.vocab_size, layout.id_limit):
             signed = ids.view(layout.dtype)
-            check_ids(int(signed.min()), int(signed.max()), self._source.vocab_size, path)
+            mds.check_ids(int(signed.min()), int(signed.max()), self._source.vocab_size, path)
         out[:] = ids
 
     def _keep_or_close(self, shard: int, descriptor: int) -> None:
@@ -205,7 +205,7 @@ class Streamed(StoredShards):
         if self.catalog.is_mds:
             ids, _ = mds.tokens_of(content, self.catalog.column(shard))
             self._check_count(shard, len(ids))
-            check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), self._source.vocab_size, download.location)
+            mds.check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), self._source.vocab_size, download.location)
             ids = ids.astype(self._dtype)
             if self._edges:
                 self._edges.keep(shard, ids)
