@@ -288,3 +288,12 @@ def test_the_steps_of_a_run_hold_the_answers(folder, tmp_path):
     done = nightrun("data", "peek", tmp_path / "config.yaml", "--steps", "1:1")
     trained = [each for line in done.stdout.splitlines() for each in json.loads(line)["trained"]]
     assert set(trained) == {each["trained"][0] for each in WANTED}
+
+
+def test_texts_are_tokenised_as_llm_foundry_does(folder, train_tokenizer, opened, stored_ids):
+    name = str(train_tokenizer("byte-level", ("<|endoftext|>", "<s>", "<user>")))
+    tokenizer = load_tokenizer(name, start_token="<s>")
+    path = folder([{"prompt": "<user>the", "response": " night"}], prompt="str", response="str")
+    shown = show_example(np.array(stored_ids(opened(path, tokenizer)), np.uint32), tokenizer, ids=True)
+    prompt, answer = [1, 2, *tokenizer.encode("the")], [*tokenizer.encode(" night"), tokenizer.end_id]
+    assert shown == {"tokens": prompt + answer, "labels": [-100] * len(prompt) + answer}

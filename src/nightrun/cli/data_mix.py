@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nightrun.cli.data_prepare import ChatTemplate, Field, Form, Forms, Skip
+from nightrun.cli.data_prepare import AddToken, ChatTemplate, EndToken, Field, Form, Forms, Skip
 from nightrun.cli.encoding import Encoding
 from nightrun.cli.runs import AsJson, ConfigFile, Overrides
 
@@ -32,6 +32,8 @@ def cat(
         str | None,
         typer.Option(metavar="NAME", help="For MDS tokens and raw chat data. Prepared shards carry their own."),
     ] = None,
+    end_token: EndToken = None,
+    add_tokens: AddToken = None,
     tokens: Annotated[bool, typer.Option("--tokens", help="Print ids instead of text.")] = False,
     form: Form = Forms.AUTO,
     chat_template: ChatTemplate = None,
@@ -40,9 +42,11 @@ def cat(
     """Print one JSON line for each document, in order."""
     from nightrun.data.listing import list_documents
     from nightrun.data.preparing.report import BadRecords
+    from nightrun.report.chat_data import describe_unanswered
+    from nightrun.report.columns import on_one_line
     from nightrun.report.preparing import describe_skipped
 
-    bad = BadRecords()
+    bad, unanswered = BadRecords(), BadRecords()
     skip = (lambda message: bad.add(1, [message])) if skip_bad_records else None
     documents = list_documents(
         location,
@@ -53,10 +57,15 @@ def cat(
         form=form.value,
         chat_template=chat_template,
         encoding=encoding,
+        end_token=end_token,
+        add_tokens=add_tokens or (),
+        unanswered=unanswered,
     )
     _print_json(documents)
     for line in describe_skipped(bad):
         print(line, file=sys.stderr)
+    if unanswered.count:
+        print(on_one_line(f"The source {describe_unanswered(unanswered)}"), file=sys.stderr)
 
 
 def peek(

@@ -1,10 +1,11 @@
 """The documents that a folder of shards, or any raw file, holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nightrun import storage
 from nightrun.config.data import Form, SourceConfig
@@ -13,9 +14,10 @@ from nightrun.data.cache import cache_folder
 from nightrun.data.catalog import Catalog
 from nightrun.data.chat.marks import LAST, bare, labels
 from nightrun.data.chat.showing import show_example
-from nightrun.data.mds_examples import MdsExamples
 from nightrun.data.prepare import RawSource
+from nightrun.data.preparing.report import BadRecords
 from nightrun.data.shard_files import read_index, read_verified
+from nightrun.data.shard_tokenizer import prepared_with
 from nightrun.data.shards import DTYPES, TOKENIZER
 from nightrun.data.stored import TokenFolder, find_mds_examples, find_stored
 from nightrun.data.tokenizer import Ids, Tokenizer
@@ -32,49 +34,58 @@ def list_documents(
     form: Form = "auto",
     chat_template: str | None = None,
     encoding: str | None = None,
+    end_token: str | None = None,
+    add_tokens: Sequence[str] = (),
+    unanswered: BadRecords | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Each is `{"text": ...}`, or `{"tokens": ...}` with `ids` and for MDS tokens whose tokenizer is not given.
 
-    An example of chat data also says what is trained on.
+    An example of chat data also says what is trained on. `unanswered` ends up with the records that gave no example.
     """
+    load = partial(load_tokenizer, end_token=end_token, add_tokens=add_tokens)
     index, source = read_index(location), SourceConfig(path=location, field=field, form=form, encoding=encoding)
     parsed = index.parse() if index else None
-    is_mds = mds.lists_shards(parsed)
+    is_mds, unanswered = mds.lists_shards(parsed), unanswered or BadRecords()
     if index and is_mds and (examples := find_mds_examples(location, index, field, form)):
-        named = tokenizer or ("bytes" if examples.holds_text else None)
-        yield from _shown(examples, load_tokenizer(named) if named else None, ids=ids)
-        return
-    if is_mds and mds.holds_tokens(location, parsed, field):
-        documents: Iterator[Any] = mds.read_tokens(location, parsed, field)
+        loaded = load(tokenizer or "bytes") if tokenizer or examples.holds_text else None
+        yield from (_example(each, loaded, ids=ids) for each in examples.examples(loaded))
+        unanswered.add(examples.unanswered.count, examples.unanswered.first)
+    elif is_mds and mds.holds_tokens(location, parsed, field):
+        loaded = load(tokenizer) if tokenizer and not ids else None
+        yield from (_document(each, loaded, location) for each in mds.read_tokens(location, parsed, field))
     elif not is_mds and isinstance(stored := find_stored(location, None, None), TokenFolder):
-        documents = read_prepared(stored.location, stored.catalog)
-        tokenizer = tokenizer or storage.join(stored.location, TOKENIZER)
-        if stored.catalog.is_chat:
-            yield from map(partial(show_example, tokenizer=load_tokenizer(tokenizer), ids=ids), documents)
-            return
+        copy = prepared_with(stored.location, stored.catalog)
+        loaded = load(tokenizer) if tokenizer else copy or load(storage.join(stored.location, TOKENIZER))
+        for each in read_prepared(stored.location, stored.catalog):
+            if stored.catalog.is_chat:
+                yield show_example(each, loaded, ids=ids)
+            elif len(each):  # a start token that is also the end token looks like a document of its own
+                yield _document(_without_start(each, (copy or loaded).start_ids), None if ids else loaded, location)
     elif (raw := RawSource(None, source, cache_folder(None))).reading == "chat":
-        templated = with_given_template(load_tokenizer(tokenizer or "bytes"), chat_template)
-        yield from (show_example(each, templated, ids=ids) for each in raw.examples(templated, on_bad_record))
-        return
+        loaded = with_given_template(load(tokenizer or "bytes"), chat_template)
+        yield from (show_example(each, loaded, ids=ids) for each in raw.examples(loaded, on_bad_record))
+        unanswered.add(raw.unanswered.count, raw.unanswered.first)
     else:
-        documents = mds.read_texts(location, field) if is_mds else map("".join, raw.documents(on_bad_record))
-    loaded = load_tokenizer(tokenizer or "bytes") if tokenizer or ids else None
-    for document in documents:
-        if isinstance(document, str):
-            yield {"tokens": loaded.encode(document)} if loaded and ids else {"text": document}
-        elif loaded and not ids:
-            mds.check_ids(int(document.min(initial=0)), int(document.max(initial=0)), loaded.vocab_size, location)
-            yield {"text": loaded.decode(document.tolist())}
-        else:
-            yield {"tokens": document.tolist()}
+        loaded = load(tokenizer or "bytes") if tokenizer or ids else None
+        for text in mds.read_texts(location, field) if is_mds else map("".join, raw.documents(on_bad_record)):
+            yield {"tokens": loaded.encode(text)} if loaded and ids else {"text": text}
 
 
-def _shown(examples: MdsExamples, tokenizer: Tokenizer | None, *, ids: bool) -> Iterator[dict[str, Any]]:
-    for marked in examples.examples(tokenizer):
-        if tokenizer:
-            yield show_example(marked, tokenizer, ids=ids)
-        else:
-            yield {"tokens": bare(marked).tolist(), "labels": labels(marked).tolist()}
+def _example(marked: Ids, tokenizer: Tokenizer | None, *, ids: bool) -> dict[str, Any]:
+    if tokenizer is None:
+        return {"tokens": bare(marked).tolist(), "labels": labels(marked).tolist()}
+    return show_example(marked, tokenizer, ids=ids)
+
+
+def _document(ids: NDArray[np.integer[Any]], tokenizer: Tokenizer | None, location: str) -> dict[str, Any]:
+    if tokenizer is None:
+        return {"tokens": ids.tolist()}
+    mds.check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), tokenizer.vocab_size, location)
+    return {"text": tokenizer.decode(ids.tolist())}
+
+
+def _without_start(ids: Ids, start_ids: list[int]) -> Ids:
+    return ids[len(start_ids) :] if ids[: len(start_ids)].tolist() == start_ids else ids
 
 
 def read_prepared(location: str, catalog: Catalog) -> Iterator[Ids]:

@@ -11,11 +11,11 @@ from nightrun import storage
 from nightrun.config.data import CleanConfig, DataConfig, Form, SourceConfig
 from nightrun.data.cache import cache_folder
 from nightrun.data.catalog import Catalog, catalog_name, catalog_of, open_catalog
-from nightrun.data.chat_template import TEMPLATE_FILE
 from nightrun.data.corpus import Corpus, PreparedSource, StoredSource
 from nightrun.data.mds import check_ids
 from nightrun.data.mds_examples import MdsExamples, find_examples
 from nightrun.data.shard_files import IndexFile, read_index
+from nightrun.data.shard_tokenizer import check_tokenizer
 from nightrun.data.shards import DTYPES
 from nightrun.data.shuffle import window_count
 from nightrun.data.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ def open_stored(name: str, source: SourceConfig, config: DataConfig, tokenizer: 
                     )
                 if isinstance(found, MdsExamples):
                     return found.converted(tokenizer, cache_folder(config.cache_dir))
-                stored = _describe(*found, tokenizer)
+                stored = _describe(found, tokenizer, streaming_folder(config.cache_dir))
                 _check_room(stored, found.catalog, config.cache_size)
                 return stored
     except InputError as error:
@@ -118,25 +118,17 @@ def _refuse_raw_options(source: SourceConfig, path: str, found: TokenFolder | Md
         )
 
 
-def _describe(location: str, name: str, catalog: Catalog, field: str | None, tokenizer: Tokenizer) -> StoredSource:
-    facts = dict(catalog.facts)
-    template = facts.pop("chat_template", None)
+def _describe(found: TokenFolder, tokenizer: Tokenizer, notes: Path) -> StoredSource:
+    location, name, catalog, field = found
+    facts = {key: value for key, value in catalog.facts.items() if key not in ("tokenizer", "chat_template")}
     if catalog.is_mds:
         lowest, highest = facts.pop("id_range")
         check_ids(lowest, highest, tokenizer.vocab_size, location)
         facts |= {"end_id": tokenizer.end_id, "dtype": "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"}
         if not facts["tokens"]:
             raise InputError(f"{location} holds no tokens. Name a folder that holds some.")
-    elif facts.pop("tokenizer") not in (None, tokenizer.digest) or facts["end_id"] != tokenizer.end_id:
-        raise InputError(
-            f"{location} was prepared with another tokenizer or end token than data.tokenizer's. Set data.tokenizer to "
-            f"the one it was prepared with ({storage.join(location, 'tokenizer')} is a copy), or prepare it again."
-        )
-    elif catalog.is_chat and template != tokenizer.chat_digest:
-        raise InputError(
-            f"{location} was prepared with another chat template than this run's. Set data.chat_template to "
-            f"{storage.join(location, f'tokenizer/{TEMPLATE_FILE}')}, or prepare it again."
-        )
+    else:
+        check_tokenizer(location, catalog, tokenizer, notes / f"{name}.start")
     return StoredSource(directory=location, catalog=name, field=field, vocab_size=tokenizer.vocab_size, **facts)
 
 
