@@ -78,7 +78,9 @@ def _start_of_first_document(location: str, catalog: Catalog, tokenizer: Tokeniz
 
 
 def _other_start(location: str, start_ids: list[int], tokenizer: Tokenizer) -> InputError:
-    theirs, ours = (repr(tokenizer.decode(ids)) if ids else "no start token" for ids in (start_ids, tokenizer.start_ids))
+    theirs, ours = (
+        repr(tokenizer.decode(ids)) if ids else "no start token" for ids in (start_ids, tokenizer.start_ids)
+    )
     option = ours if tokenizer.start_ids else "null"
     return InputError(
         f"The documents of {location} start with {theirs}, and this run's with {ours}. Set "
