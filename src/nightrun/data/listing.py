@@ -44,7 +44,7 @@ def list_documents(
     """
     load = partial(load_tokenizer, end_token=end_token, add_tokens=add_tokens)
     index, source = read_index(location), SourceConfig(path=location, field=field, form=form, encoding=encoding)
-    parsed = index.parse() if index else None
+    parsed: Any = index.parse() if index else None
     is_mds, unanswered = mds.lists_shards(parsed), unanswered or BadRecords()
     if index and is_mds and (examples := find_mds_examples(location, index, field, form)):
         loaded = load(tokenizer or "bytes") if tokenizer or examples.holds_text else None

@@ -77,7 +77,9 @@ class Sample(NamedTuple):
 def sample_of(cells: dict[Role, Any], names: dict[Role, str]) -> Sample:
     ids = _numbers(cells["ids"], names["ids"])
     labels = _labels(cells["labels"], names["labels"], ids) if "labels" in cells else None
-    marks = {role: _marks(cells[role], names[role], len(ids)) for role in cells if role not in ("ids", "labels")}
+    marks: dict[Role, Numbers] = {
+        role: _marks(cells[role], names[role], len(ids)) for role in cells if role not in ("ids", "labels")
+    }
     if "types" in marks and marks["types"].any():
         raise Unreadable(f"its {names['types']} are not all 0, and no model here takes them")
     if "loss" in marks and marks["loss"].max(initial=0) > 1:
