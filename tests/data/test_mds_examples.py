@@ -186,7 +186,8 @@ def test_labels_and_masks_that_mark_nothing_leave_the_tokens_a_stream_in_place(f
 
 
 def test_a_field_reads_that_column_alone(folder, opened, stored_ids):
-    source = opened(folder([foundry(*pair) for pair in PAIRS]), field="input_ids")
+    source = opened(path := folder([foundry(*pair) for pair in PAIRS]), field="input_ids")
+    assert estimate("a", SourceConfig(path=path, field="input_ids"), BYTES).tokens == source.tokens
     assert bytes(stored_ids(source)).decode() == "".join(prompt for prompt, _ in PAIRS)
 
 

@@ -40,7 +40,7 @@ class Estimate(NamedTuple):
 def estimate(name: str, config: SourceConfig, tokenizer: Tokenizer) -> Estimate:
     """Read as training reads them: a file's size says little about JSONL or UTF-16."""
     paths = config.paths
-    stored = find_stored(paths[0], None, None)
+    stored = find_stored(paths[0], config.field, None, config.form)
     if isinstance(stored, MdsExamples):
         return _of_mds_examples(stored, tokenizer)
     if stored:

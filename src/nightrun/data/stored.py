@@ -107,7 +107,6 @@ def _refuse_raw_options(source: SourceConfig, path: str, found: TokenFolder | Md
     given = {
         "clean": source.clean != CleanConfig(),
         "skip_bad_records": source.skip_bad_records,
-        "encoding": source.encoding is not None,
     }
     if isinstance(found, TokenFolder):
         given["field"] = source.field is not None and not found.catalog.is_mds
