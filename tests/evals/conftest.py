@@ -15,11 +15,11 @@ from nightrun.inference.sources import Source
 def score(tmp_path):
     """Evaluates an MPT module, or a model's folder, on these rows."""
 
-    def run(model, rows, shots=0, tokenizer="bytes", workers=1, device="cpu"):
+    def run(model, rows, shots=0, tokenizer="bytes", workers=1, device="cpu", answer_tokens=None):
         (task,) = read_tasks([str(write_rows(tmp_path / "task.jsonl", rows))])
         if isinstance(model, torch.nn.Module):
             model = Source("model", MptPredictor(model), load_tokenizer(str(tokenizer)))
-        requests = [Request("task", task, shots, range(len(task.rows)))]
+        requests = [Request("task", task, shots, range(len(task.rows)), answer_tokens)]
         return evaluate(model, requests, Hardware(device, workers, "fp32"))
 
     return run

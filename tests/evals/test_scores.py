@@ -126,7 +126,7 @@ def test_the_three_accuracies_differ_as_defined(score):
     """Two-byte letters make a choice longer in tokens than in characters."""
     rows = [{"query": "q", "choices": ["a", "bbbb", "ééé"], "gold": gold} for gold in (0, 1, 1, 2, 2, 2, 2)]
     suite = score(random_model(), rows).suite
-    table = np.tile([[-4.0, 1, 0], [-5.0, 1, 0], [-6.0, 1, 0]], (7, 1))
+    table = np.tile([[-4.0, 1, 0, 0], [-5.0, 1, 0, 0], [-6.0, 1, 0, 0]], (7, 1))
     summary = summarise(suite, table)
     task = summary["tasks"]["task"]
     assert [task[name] * 7 for name in ("acc", "acc_per_char", "acc_per_token")] == pytest.approx([1, 2, 4])
@@ -198,7 +198,7 @@ def test_other_architectures_score_and_write_as_they_do_alone(score, tmp_path, k
     rows = list(story_rows("writing", 4))
     evaluation = score(source, rows)
     for row, line in zip(rows, evaluation.answers(), strict=True):
-        most = evaluation.suite.packs[-1].new_tokens
+        most = evaluation.suite.tasks[0].questions[line["row"]].answer_tokens
         text = LanguageModel(source).generate(row["context"], max_new_tokens=most, temperature=0)
         assert line["answer"] == text.lstrip().partition("\n")[0]
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from nightrun.cli.encoding import Encoding
 from nightrun.cli.generate import Device, Model
 from nightrun.cli.runs import AsJson
 from nightrun.errors import InputError
@@ -29,6 +30,13 @@ def evaluate(
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first rows of each task.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Chooses the solved examples.")] = 0,
+    answer_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=65_536, help="The most to write for a row. Default: at least 1,024 for reasoning, or else 64."
+        ),
+    ] = None,
+    encoding: Encoding = None,
     samples: Annotated[Path | None, typer.Option(help="Write each scored row's log-likelihoods here.")] = None,
     answers: Annotated[Path | None, typer.Option(help="Write each generated answer here.")] = None,
     device: Annotated[Device | None, typer.Option(help="Default: cuda where there is a GPU.")] = None,
@@ -44,7 +52,8 @@ def evaluate(
     from nightrun.report.scores import describe_scores
     from nightrun.report.wording import printable
 
-    requests = named([Request(task.name, task, shots, range(len(task.rows))[:limit]) for task in read_tasks(tasks)])
+    read = read_tasks(tasks, encoding=encoding)
+    requests = named([Request(task.name, task, shots, range(len(task.rows))[:limit], answer_tokens) for task in read])
     for request in requests:
         check_shots(request.task, shots)
     _check_outputs([file for file in (samples, answers) if file], [request.task.location for request in requests])

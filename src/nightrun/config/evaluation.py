@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, model_validator
 
+from nightrun.config.data import Encoding
 from nightrun.config.section import Section, Text
 from nightrun.config.units import Count, Number, Steps
 
 MAX_SHOTS = 1000
+MAX_ANSWER_TOKENS = 65_536
 
 
 class TaskConfig(Section):
@@ -16,6 +18,10 @@ class TaskConfig(Section):
     """A task file, or a folder or a glob of them; local or any fsspec URL."""
     shots: Count | None = Field(default=None, ge=0, le=MAX_SHOTS)
     """Default: `eval.shots`."""
+    answer_tokens: Count | None = Field(default=None, ge=1, le=MAX_ANSWER_TOKENS)
+    """Default: `eval.answer_tokens`."""
+    encoding: Encoding | None = None
+    """Default: `eval.encoding`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -35,6 +41,11 @@ class EvalConfig(Section):
     """In-context tasks. `PATH` is short for `{path: PATH}`."""
     shots: Count = Field(default=0, ge=0, le=MAX_SHOTS)
     """Solved examples before each question."""
+    answer_tokens: Count | None = Field(default=None, ge=1, le=MAX_ANSWER_TOKENS)
+    """The most tokens that the model may write for a row of a task. Default: 1,024 for reasoning and 64 for a direct
+    answer, or twice the task's longest if that is more; only as many as the task's longest if `budget` has no room."""
+    encoding: Encoding | None = None
+    """The encoding of the task files, such as `cp1252` or `utf-16`. Default: UTF-8."""
     rows: Count | None = Field(default=None, ge=1)
     """Evaluate a fixed sample of this many rows of each task. Default: what fits `budget`, or all with `every` or
     `on_spare`."""

@@ -1,17 +1,23 @@
 """Evaluation tasks in llm-foundry's four forms, each recognised by its fields."""
 
+import difflib
+import json
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import lru_cache
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
 from nightrun.data.reading import InputFile, find_inputs
+from nightrun.data.reading.input_file import reading
 from nightrun.data.reading.record import BadRecord, folded
 from nightrun.data.reading.records import opened
-from nightrun.data.tokenizer import well_formed
+from nightrun.data.task_cells import gold_of, is_blank, list_in, places_named, text_of
 from nightrun.errors import InputError
 from nightrun.storage import bare_path
 
@@ -38,7 +44,18 @@ _FIELDS = {
     Form.LANGUAGE_MODELING: ("context", "continuation"),
     Form.GENERATION: ("context", "answer"),
 }
-_OTHER_FIELDS = ("gold", "aliases", "chain_of_thought", "category")
+_OPTIONAL_FIELDS = {
+    Form.MULTIPLE_CHOICE: ("gold", "category"),
+    Form.SCHEMA: ("gold", "category"),
+    Form.LANGUAGE_MODELING: ("category",),
+    Form.GENERATION: ("aliases", "chain_of_thought", "category"),
+}
+_TASK_FIELDS = tuple(dict.fromkeys(name for names in (*_FIELDS.values(), *_OPTIONAL_FIELDS.values()) for name in names))
+# Other datasets keep a part of the question or the answer in these. Any further field is taken for a note.
+_FOREIGN_FIELDS = ("question", "passage", "paragraph", "article", "story", "instruction", "input", "prompt", "options")
+_FOREIGN_FIELDS += ("answers", "alias", "cot", "chain of thought", "chain-of-thought")
+_NAMES = (*_TASK_FIELDS, *_FOREIGN_FIELDS)
+_SUFFIXES = "jsonl?|ndjson|txt|csv|tsv|parquet|arrow|feather|gz|zst|bz2|xz"
 _FORMS = (
     "`query`, `choices` and `gold`; `context_options`, `continuation` and `gold`; "
     "`context` and `continuation`; or `context` and `answer`"
@@ -74,17 +91,16 @@ class Task:
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?i)(?<=.)(\.(jsonl?|ndjson|txt|csv|tsv|parquet|arrow|gz|zst|bz2|xz))+$", "", self.path.name)
+        return re.sub(rf"(?i)(?<=.)(\.({_SUFFIXES}))+$", "", self.path.name)
 
     @property
     def path(self) -> PurePath:
         return PurePath(bare_path(self.location))
 
 
-def read_tasks(paths: Sequence[str], *, labelled: bool = True) -> list[Task]:
+def read_tasks(paths: Sequence[str], *, labelled: bool = True, encoding: str | None = None) -> list[Task]:
     """Files, folders, globs or URLs. Without `labelled`, rows need no `gold`, as in a test set."""
-    # A folder of tasks often holds other files too.
-    files = [file for file in find_inputs(list(paths)) if file.named or file.format == "jsonl"]
+    files = [file for file in find_inputs(list(paths), encoding) if file.named or _is_meant_as_task(file)]
     if not files:
         raise InputError(f"There is no evaluation task in {', '.join(paths)}. Name the tasks' .jsonl files.")
     tasks = [Task(file.location, tuple(_read_rows(file, labelled))) for file in files]
@@ -98,29 +114,93 @@ def form_of(fields: dict[str, Any]) -> Form | None:
     return next((form for form, names in _FIELDS.items() if all(fields.get(name) is not None for name in names)), None)
 
 
+def _is_meant_as_task(file: InputFile) -> bool:
+    """A folder of tasks often holds notes, scripts and results too. Every file of rows is read, or else refused."""
+    if file.format not in ("text", "json"):
+        return True
+    name = re.sub(r"(?i)\.(gz|zst|bz2|xz)$", "", PurePath(bare_path(file.location)).name)
+    if file.format == "text" and PurePath(name).suffix.lower() not in ("", ".txt", ".xlsx", ".xls", ".ods"):
+        return False
+    with reading(file), opened(file, _NAMES) as content:
+        first = [record.content for record in islice(content.records or (), 2)]
+    return len(first) > 1 or any(isinstance(each, BadRecord) or set(map(folded, each)) & set(_NAMES) for each in first)
+
+
 def _read_rows(file: InputFile, labelled: bool) -> Iterator[Row]:
     if file.size > MAX_TASK_BYTES:
         raise InputError(f"{file.location} is too large for an evaluation task (over 1 GiB). Check the path.")
-    names = [*(name for names in _FIELDS.values() for name in names), *_OTHER_FIELDS]
+    file = replace(file, format="jsonl") if file.format == "text" else file
     first: Row | None = None
+    golds_are_choices, doubtful = labelled, ""
+    with reading(file), opened(file, _NAMES) as content:
+        for record in content.records or ():
+            try:
+                fields = _fields(record.content)
+                row = _row(fields, record.number, labelled, typed=file.format not in ("csv", "tsv"))
+                if row.form != (first := first or row).form:
+                    raise BadRecord(f"it is a {row.form} row among {first.form} rows. Give each form its own file.")
+            except BadRecord as problem:
+                raise InputError(f"{record.place(file.location)}: {problem}") from None
+            golds_are_choices = golds_are_choices and _gold_is_a_choice(fields, row)
+            if golds_are_choices and row.answers[row.gold] != text_of("gold", fields["gold"]).strip():
+                doubtful = doubtful or record.place(file.location)
+            yield row
+    if golds_are_choices and doubtful:
+        raise InputError(
+            f"{doubtful}: `gold` may be a place in the list or the answer itself, as in every row it is one of the "
+            "choices. Give it as a letter: A for the first choice."
+        )
+    if file.format in ("json", "jsonl"):
+        _refuse_repeated_keys(file)
+
+
+def _gold_is_a_choice(fields: dict[str, Any], row: Row) -> bool:
+    """A number beside choices that are texts is plainly a place."""
+    gold, choices = fields.get("gold"), fields.get("choices")
+    if row.form is not Form.MULTIPLE_CHOICE or type(gold) not in (str, int, float) or is_blank(gold):
+        return False
+    is_alike = isinstance(gold, str) or (isinstance(choices, list) and not isinstance(choices[0], str))
+    return is_alike and text_of("gold", gold).strip() in row.answers
+
+
+def _refuse_repeated_keys(file: InputFile) -> None:
+    """The reader of records keeps only the last value of a key, so the file is parsed again to see the others."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        names = [name for name, _ in pairs if folded(name) in _TASK_FIELDS]
+        if repeated := [name for name in set(names) if names.count(name) > 1]:
+            raise _repeated(min(repeated))
+
+    with reading(file), opened(replace(file, format="text"), ()) as content:
+        text = "".join(content.text)
+    decoder, start = json.JSONDecoder(strict=False, object_pairs_hook=check, parse_int=str), 0
     try:
-        with opened(replace(file, format="jsonl") if file.format == "text" else file, names) as content:
-            for record in content.records or ():
-                try:
-                    row = _row(record.content, record.number, labelled)
-                    if row.form != (first := first or row).form:
-                        raise BadRecord(f"it is a {row.form} row among {first.form} rows. Give each form its own file.")
-                except BadRecord as problem:
-                    raise InputError(f"{record.place(file.location)}: {problem}") from None
-                yield row
-    except OSError as error:
-        raise InputError(f"Cannot read the task {file.location}: {error.strerror or error}. Check the path.") from error
+        with suppress(json.JSONDecodeError):  # the reader of records is the judge of syntax
+            while (start := text.find("{", start)) >= 0:
+                start = decoder.raw_decode(text, start)[1]
+    except BadRecord as problem:
+        raise InputError(f"{file.location}, line {text.count(chr(10), 0, start) + 1}: {problem}") from None
 
 
-def _row(content: dict[str, Any] | BadRecord, line: int, labelled: bool) -> Row:
+def _repeated(name: str) -> BadRecord:
+    return BadRecord(f"it has `{name}` more than once. Keep one.")
+
+
+def _fields(content: dict[str, Any] | BadRecord) -> dict[str, Any]:
     if isinstance(content, BadRecord):
         raise BadRecord(re.sub(r', such as \{"text".*', ".", str(content)))
-    fields = {folded(name): value for name, value in content.items()}
+    fields: dict[str, Any] = {}
+    for key, value in content.items():
+        # A table gives every row every column, so an empty twin is no repeat.
+        if (name := folded(key)) not in fields or fields[name] is None:
+            fields[name] = value
+        elif name in _TASK_FIELDS and value is not None:
+            raise _repeated(name)
+    return fields
+
+
+def _row(fields: dict[str, Any], line: int, labelled: bool, *, typed: bool) -> Row:
+    """Unless the file is `typed`, every cell is text, and a list is written out in one."""
     if (form := form_of(fields)) is None:
         raise BadRecord(f"not a row of an evaluation task. It needs {_FORMS}.")
     context, answer = _FIELDS[form]
@@ -128,35 +208,59 @@ def _row(content: dict[str, Any] | BadRecord, line: int, labelled: bool) -> Row:
     answers = _texts(fields, answer, MAX_ANSWER_CHARACTERS, several=form is Form.MULTIPLE_CHOICE)
     if not any(map(str.strip, answers)):
         raise BadRecord(f"`{answer}` is empty. Fill it in, or remove the row.")
-    row = Row(form, contexts, answers, category=str(fields.get("category") or ""), line=line)
+    category = "" if is_blank(fields.get("category")) else str(fields["category"])
+    row = Row(form, contexts, answers, category=category, line=line)
     if form.has_choices:
-        count = len(row.candidates)
-        if not 2 <= count <= MAX_CANDIDATES:
-            options = context if form is Form.SCHEMA else answer
-            raise BadRecord(f"`{options}` has {count:,} to choose from. Give it 2 to {MAX_CANDIDATES:,}.")
-        return replace(row, gold=_gold(fields.get("gold"), count)) if labelled else row
-    if form is Form.GENERATION and fields.get("aliases"):
-        several = isinstance(fields["aliases"], list)
-        row = replace(row, aliases=_texts(fields, "aliases", MAX_ANSWER_CHARACTERS, several=several))
-    if form is Form.GENERATION and fields.get("chain_of_thought"):
-        row = replace(row, reasoning=_texts(fields, "chain_of_thought", MAX_ANSWER_CHARACTERS, several=False)[0])
+        name, options = (context, contexts) if form is Form.SCHEMA else (answer, answers)
+        if not 2 <= len(options) <= MAX_CANDIDATES:
+            raise BadRecord(f"`{name}` has {len(options):,} to choose from. Give it 2 to {MAX_CANDIDATES:,}.")
+        row = replace(row, gold=gold_of(fields.get("gold"), options)) if labelled else row
+    elif form is Form.GENERATION:
+        row = _with_aliases_and_reasoning(row, fields, typed)
+    if labelled:
+        _refuse_unused(fields, row)
     return row
 
 
+def _with_aliases_and_reasoning(row: Row, fields: dict[str, Any], typed: bool) -> Row:
+    if not is_blank(aliases := fields.get("aliases")):
+        is_list = isinstance(aliases, str) and re.fullmatch(r"""(?s)\s*\[\s*(['"].*)?\]\s*""", aliases)
+        several = isinstance(aliases, list) or bool(is_list) or (not typed and bool(re.search(r"[\[,;|\n]", aliases)))
+        row = replace(row, aliases=_texts(fields, "aliases", MAX_ANSWER_CHARACTERS, several=several))
+    if not is_blank(fields.get("chain_of_thought")):
+        return replace(row, reasoning=_texts(fields, "chain_of_thought", MAX_ANSWER_CHARACTERS, several=False)[0])
+    if worked := re.fullmatch(r"(?s)(.*\S)\s*\n#### ([^\n]+)\s*", row.answers[0]):  # as GSM8K is published
+        return replace(row, answers=(worked[2].strip(),), reasoning=worked[1])
+    return row
+
+
+def _refuse_unused(fields: dict[str, Any], row: Row) -> None:
+    """A field that looks like a part of the task must count, or must only repeat what does."""
+    used = (*_FIELDS[row.form], *_OPTIONAL_FIELDS[row.form])
+    for name, value in fields.items():
+        if name in used or is_blank(value) or not (meant := _field_meant(name)):
+            continue
+        if row.form.has_choices and name == "answer":
+            if row.gold in places_named(value, row.contexts if row.form is Form.SCHEMA else row.answers):
+                continue
+            raise BadRecord(f"`answer` is {reprlib.repr(value)}, which is not the choice at `gold`. Correct one.")
+        parts = [str(each).strip() for each in (value if isinstance(value, list) else [value])]
+        known = "\n".join((*row.contexts, *row.answers, *row.aliases, row.reasoning))
+        if not all(part in known for part in parts):
+            fix = f"Rename it `{meant}`" if meant in used else f"Make it part of `{used[0]}` or `{used[1]}`"
+            raise BadRecord(f"a {row.form} row has no `{name}`, so that would be left out. {fix}, or remove it.")
+
+
+@lru_cache(maxsize=1024)
+def _field_meant(name: str) -> str:
+    """The field that a name is, or is a slip for. The empty string for a note such as `id`."""
+    slips = difflib.get_close_matches(name[:40], _OPTIONAL_FIELDS[Form.GENERATION][:2], n=1, cutoff=0.8)
+    return slips[0] if slips else name if name in _NAMES else ""
+
+
 def _texts(fields: dict[str, Any], name: str, longest: int, *, several: bool) -> tuple[str, ...]:
-    values = fields[name] if several else [fields[name]]
-    if not isinstance(values, list) or any(type(value) not in (str, int, float) for value in values):
-        wanted = 'a list of texts, such as ["yes", "no"]' if several else "text"
-        raise BadRecord(f"`{name}` is {reprlib.repr(fields[name])}. Make it {wanted}.")
-    texts = tuple(well_formed(str(value)) for value in values)
+    values = list_in(name, fields[name]) if several else [fields[name]]
+    texts = tuple(text_of(name, value) for value in values)
     if any(len(text) > longest for text in texts):
         raise BadRecord(f"`{name}` is longer than {longest:,} characters. Shorten it, or remove the row.")
     return texts
-
-
-def _gold(given: Any, count: int) -> int:
-    match = re.fullmatch(r"\s*(\d{1,9})(\.0+)?\s*", str(given), re.ASCII)
-    if not match or int(match[1]) >= count:
-        found = "missing" if given is None else reprlib.repr(given)
-        raise BadRecord(f"`gold` is {found}. Make it the right choice's place in the list, from 0 to {count - 1}.")
-    return int(match[1])

@@ -32,11 +32,20 @@ def _for_whole_run(config: Config) -> float:
 
 
 def rows_that_fit(config: Config, tasks: Sequence[tuple[int, float]]) -> int:
-    """For each task's rows and the cost of one. The tasks get half of the budget."""
+    """For each task's rows and the cost of one."""
+    return max(FEWEST_ROWS, _rows_within_budget(config, tasks))
+
+
+def affords(config: Config, tasks: Sequence[tuple[int, float]], rows: int) -> bool:
+    """Whether a sample of so many rows of each task keeps to the budget."""
+    return _rows_within_budget(config, tasks) >= min(rows, max(count for count, _ in tasks))
+
+
+def _rows_within_budget(config: Config, tasks: Sequence[tuple[int, float]]) -> int:
+    """The tasks get half of it."""
     allowed = _for_whole_run(config) / _WANTED_EVALUATIONS / 2
     counts = range(1, max(rows for rows, _ in tasks) + 1)
-    fitting = bisect_right(counts, allowed, key=lambda most: sum(min(most, rows) * cost for rows, cost in tasks))
-    return max(FEWEST_ROWS, fitting)
+    return bisect_right(counts, allowed, key=lambda most: sum(min(most, rows) * cost for rows, cost in tasks))
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from nightrun.config.evaluation import EvalConfig
 from nightrun.data import Tokenizer
 from nightrun.data.tasks import read_tasks
 from nightrun.errors import InputError
-from nightrun.evals.budget import FEWEST_ROWS, cost_of, rows_that_fit
+from nightrun.evals.budget import FEWEST_ROWS, affords, cost_of, rows_that_fit
 from nightrun.evals.packs import Pack
 from nightrun.evals.suite import Request, Suite, SuiteBuilder, SuiteTask, named
 from nightrun.evals.wording import check_shots, shuffled
 from nightrun.files import write_atomically
 
-SUITE_FORMAT = 1  # the file is only a cache, so one of another format is made again
+SUITE_FORMAT = 2  # the file is only a cache, so one of another format is made again
 _ARRAYS = [field.name for field in fields(Pack) if field.name not in ("task", "new_tokens")]
 _ABOUT = TypeAdapter(tuple[tuple[SuiteTask, ...], tuple[str, ...]])
 
@@ -33,10 +33,11 @@ def read_requests(settings: EvalConfig) -> list[Request]:
     requests = []
     for index, entry in enumerate(settings.tasks):
         shots = settings.shots if entry.shots is None else entry.shots
+        answer_tokens = entry.answer_tokens or settings.answer_tokens
         try:
-            for task in read_tasks([entry.path]):
+            for task in read_tasks([entry.path], encoding=entry.encoding or settings.encoding):
                 check_shots(task, shots)
-                requests.append(Request(task.name, task, shots, range(len(task.rows))))
+                requests.append(Request(task.name, task, shots, range(len(task.rows)), answer_tokens))
         except InputError as error:
             raise InputError(f"`eval.tasks.{index}`: {error}") from error
     return named(requests)
@@ -56,12 +57,22 @@ def keep_suite(
     if base:
         builder = replace(builder, start_ids=base.start_ids, max_length=base.max_length, reach=base.reach)
         new_tokens = min(new_tokens, base.max_length // 2) if base.max_length else new_tokens
-    if most is None and settings.is_budgeted and settings.budget and requests:
-        trials = [_sample(request, FEWEST_ROWS) for request in requests]
-        costs = [cost_of(builder.build([trial]).packs, device) / len(trial.numbers) for trial in trials]
-        most = rows_that_fit(config, [(len(each.numbers), cost) for each, cost in zip(requests, costs, strict=True)])
+    if settings.is_budgeted and settings.budget and requests:
+        costs = _row_costs(builder, requests)
+        # A model that has learnt little writes until the limit, so the budget must hold all of it.
+        if not affords(config, costs, most or FEWEST_ROWS):
+            builder = replace(builder, brief=True)
+            costs = _row_costs(builder, requests)
+        most = most or rows_that_fit(config, costs)
     suite = builder.build([_sample(request, most) for request in requests], settings.prompts, new_tokens)
     _write(file, suite, key, cost_of(suite.packs, device))
+
+
+def _row_costs(builder: SuiteBuilder, requests: Sequence[Request]) -> list[tuple[int, float]]:
+    """Each task's rows, and what one of them costs."""
+    trials = [_sample(request, FEWEST_ROWS) for request in requests]
+    costs = [cost_of(builder.build([trial]).packs, builder.device) / len(trial.numbers) for trial in trials]
+    return [(len(request.numbers), cost) for request, cost in zip(requests, costs, strict=True)]
 
 
 def _sample(request: Request, most: int | None) -> Request:

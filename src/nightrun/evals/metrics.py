@@ -13,11 +13,11 @@ from nightrun.events.reports import finite_or_none
 
 Table = NDArray[np.float64]
 # A table has a row for each candidate, with these columns. A miss is a token that was not the model's first choice.
-LOGLIKELIHOOD, MISSES, WRITTEN_RIGHT = range(3)
+LOGLIKELIHOOD, MISSES, WRITTEN_RIGHT, WRITTEN_CUT = range(4)
 
 
 def new_table(suite: Suite) -> Table:
-    return np.zeros((suite.slots, 3))
+    return np.zeros((suite.slots, 4))
 
 
 def summarise(suite: Suite, table: Table) -> dict[str, Any]:
@@ -57,6 +57,8 @@ def _scores(task: SuiteTask, table: Table) -> dict[str, Any]:
         "rows": len(questions),
         "total_rows": task.total_rows,
         "rows_cut": sum(question.cut for question in questions),
+        "answer_tokens": task.answer_tokens or None,
+        "answers_cut": int(table[slots, WRITTEN_CUT].sum()),
         "chance": chance,
     }
     for name, values in by_row.items():

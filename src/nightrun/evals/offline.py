@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nightrun.errors import InputError
-from nightrun.evals.metrics import WRITTEN_RIGHT, loglikelihoods, summarise
+from nightrun.evals.metrics import WRITTEN_CUT, WRITTEN_RIGHT, loglikelihoods, summarise
 from nightrun.evals.scoring import Results, Scorer
 from nightrun.evals.suite import Request, Suite, SuiteBuilder
 from nightrun.events.reports import finite_or_none
@@ -58,8 +58,10 @@ class Evaluation:
             for question in task.questions:
                 if question.answers:
                     slot = question.candidates[0].slot
-                    text, right = self.results.written[slot], bool(self.results.table[slot, WRITTEN_RIGHT])
-                    yield {"task": task.name, "row": question.number, "answer": text, "right": right}
+                    text, final = self.results.written[slot]
+                    right, cut = map(bool, self.results.table[slot, [WRITTEN_RIGHT, WRITTEN_CUT]])
+                    row = {"task": task.name, "row": question.number}
+                    yield row | {"answer": text, "final": final, "right": right, "cut": cut}
 
 
 def evaluate(

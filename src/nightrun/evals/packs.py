@@ -13,6 +13,8 @@ NO_TOKENS: Ints = np.zeros(0, np.int32)
 # On a CPU, attention over a larger tree costs more than the larger matrix products save.
 _PACK_TOKENS = {"cpu": 384, "cuda": 4096}
 _WRITING_PACKS = 4  # times as large, as every step of writing reads all the weights
+# A pack is larger again if that lets a few long answers share it, up to a size whose cache still fits a GPU.
+_LONG_ANSWERS_A_PACK, _MOST_WRITING_TOKENS = 5, 16_384
 
 
 class Text(NamedTuple):
@@ -76,6 +78,7 @@ class Packer:
 
     def _room(self, trunk: Ints) -> int:
         room = _PACK_TOKENS[self.device] * (_WRITING_PACKS if self.new_tokens else 1)
+        room = max(room, min(_LONG_ANSWERS_A_PACK * self.new_tokens, _MOST_WRITING_TOKENS))
         return min(room, self.reach - len(trunk)) if self.reach else room
 
     def _size(self, before: Ints, texts: Sequence[Text]) -> int:

@@ -2,21 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nightrun.data import Tokenizer
-from nightrun.evals.matching import end_of_answer, is_right
-from nightrun.evals.metrics import LOGLIKELIHOOD, MISSES, WRITTEN_RIGHT, new_table
+from nightrun.evals.endings import AnswerText, Reasoning
+from nightrun.evals.matching import is_mathematical, mark
+from nightrun.evals.metrics import LOGLIKELIHOOD, MISSES, WRITTEN_CUT, WRITTEN_RIGHT, new_table
 from nightrun.evals.packs import Pack
-from nightrun.evals.suite import PROMPTS, Suite
+from nightrun.evals.suite import PROMPTS, Question, Suite, SuiteTask
 from nightrun.inference.branches import Branches, Tree
 from nightrun.inference.predictor import Predictor
 from nightrun.inference.sampling import Sampler
 from nightrun.inference.settings import Settings
-from nightrun.inference.text_pieces import text_pieces
+from nightrun.inference.text_pieces import Detokenizer, text_pieces
+
+
+class Written(NamedTuple):
+    text: str
+    final: str  # the part of it that was compared with the answer
 
 
 @dataclass
@@ -24,7 +31,7 @@ class Results:
     """Each cell is written for one pack alone, so the results of several workers add up without rounding."""
 
     table: NDArray[np.float64]
-    written: dict[int, str] = field(default_factory=dict)  # by slot
+    written: dict[int, Written] = field(default_factory=dict)  # by slot
     answers: dict[int, str] = field(default_factory=dict)  # by prompt
 
 
@@ -67,33 +74,75 @@ class Scorer:
         np.add.at(self.results.table[:, MISSES], pack.slots, (picked != logits.amax(1)[places]).cpu().numpy())
 
     def _write(self, pack: Pack, branches: Branches, tree: Tree) -> None:
-        task = None if pack.task == PROMPTS else self._suite.tasks[pack.task]
-        end = end_of_answer(task.reasons) if task else None
-        stop_ids = (self._tokenizer.end_id, *self._predictor.stop_ids)
         tips = dict(zip(pack.slots.tolist(), pack.nodes.tolist(), strict=True))
         before = {slot: (self._trunk + [tree.tokens[n] for n in tree.path(node)])[-8:] for slot, node in tips.items()}
-        # The same random numbers at every evaluation, so that an answer changes only because the model has.
-        samplers = {slot: Sampler(Settings(temperature=0.0 if task else self._temperature, seed=0)) for slot in tips}
-        written: dict[int, list[int]] = {slot: [] for slot in tips}
-        first = 0
-        for _ in range(pack.new_tokens):
-            logits = branches.logits(tree, first, list(tips.values()))[:, : self._tokenizer.vocab_size].cpu()
-            first = len(tree)
-            for slot, row in zip(list(tips), logits, strict=True):
-                node, token = tips.pop(slot), samplers[slot].choose(row)
-                if token not in stop_ids:
-                    written[slot].append(token)
-                    if not (end and end in self._tokenizer.decode(written[slot]).lstrip()):
-                        tips[slot] = len(tree)
-                        tree.grow([token], [node])
-            if not tips:
-                break
-            self._pause()
-        texts = {slot: "".join(text_pieces(self._tokenizer, before[slot], written[slot])) for slot in written}
-        if task is None:
-            self.results.answers |= texts
+        if pack.task == PROMPTS:
+            written: dict[int, list[int]] = {slot: [] for slot in tips}
+
+            def take(slot: int, token: int) -> bool:
+                written[slot].append(token)
+                return len(written[slot]) < pack.new_tokens
+
+            self._generate(branches, tree, tips, self._temperature, take)
+            for slot, tokens in written.items():
+                self.results.answers[slot] = "".join(text_pieces(self._tokenizer, before[slot], tokens))
             return
-        for question in task.questions:
-            if (slot := question.candidates[0].slot) in texts:
-                text = self.results.written[slot] = texts[slot].lstrip().partition(end_of_answer(task.reasons))[0]
-                self.results.table[slot, WRITTEN_RIGHT] = is_right(text, question.answers, reasons=task.reasons)
+        task = self._suite.tasks[pack.task]
+        answers = {
+            slot: _Answer(task, question, Detokenizer(self._tokenizer, before[slot]))
+            for question in task.questions
+            if (slot := question.candidates[0].slot) in tips
+        }
+        self._generate(branches, tree, tips, 0.0, lambda slot, token: answers[slot].take(token))
+        for slot, answer in answers.items():
+            self.results.written[slot], self.results.table[slot, WRITTEN_RIGHT] = answer.marked()
+            self.results.table[slot, WRITTEN_CUT] = answer.cut
+
+    def _generate(
+        self, branches: Branches, tree: Tree, tips: dict[int, int], temperature: float, take: Callable[[int, int], bool]
+    ) -> None:
+        """Writes on from each slot's node. `take` gets the slot and each token, and says whether it wants another."""
+        stop_ids = (self._tokenizer.end_id, *self._predictor.stop_ids)
+        # The same random numbers at every evaluation, so that an answer changes only because the model has.
+        samplers = {slot: Sampler(Settings(temperature=temperature, seed=0)) for slot in tips}
+        first = 0
+        while tips:
+            logits = branches.logits(tree, first, list(tips.values()))[:, : self._tokenizer.vocab_size].cpu()
+            first, nodes, tips = len(tree), tips, {}
+            for (slot, node), row in zip(nodes.items(), logits, strict=True):
+                token = samplers[slot].choose(row)
+                if token not in stop_ids and take(slot, token):
+                    tips[slot] = len(tree)
+                    tree.grow([token], [node])
+            self._pause()
+
+
+class _Answer:
+    """What the model writes for one question."""
+
+    def __init__(self, task: SuiteTask, question: Question, detokenizer: Detokenizer) -> None:
+        self.cut = False
+        self._question, self._detokenizer, self._tokens_left = question, detokenizer, question.answer_tokens
+        numeric = is_mathematical(question.answers[0], reasons=task.reasoning is not Reasoning.NONE)
+        self._text = AnswerText(task.reasoning, numeric=numeric, label=task.label)
+
+    def take(self, token: int) -> bool:
+        """Says whether the answer goes on. One token past the limit is seen, as it may be the one that ends it."""
+        if self._tokens_left:
+            self._tokens_left -= 1
+            self._text.add(self._detokenizer.add(token))
+            return not self._text.over
+        self._text.add(self._detokenizer.rest())
+        if self._detokenizer.add(token).startswith("\n"):
+            self._text.add("\n")
+        self.cut = True
+        return False
+
+    def marked(self) -> tuple[Written, bool]:
+        text, question = self._text, self._question
+        if not self.cut:
+            text.add(self._detokenizer.rest())
+        text.finish(cut=self.cut)
+        self.cut &= not text.over
+        final, right = mark(text.text, question.answers, reasons=text.reasons, cut=self.cut, ordered=question.ordered)
+        return Written(text.text, final), right

@@ -12,6 +12,8 @@ from nightrun.data import Tokenizer
 from nightrun.data.tasks import Form, Row, Task
 from nightrun.data.tokenizer import well_formed
 from nightrun.errors import InputError
+from nightrun.evals.endings import Reasoning, question_label
+from nightrun.evals.matching import asks_for_order, is_mathematical
 from nightrun.evals.packs import NO_TOKENS, Ints, Pack, Packer, Text, shared_length
 from nightrun.evals.wording import Examples, joined, worked_answer
 
@@ -19,6 +21,7 @@ PROMPTS = -1
 """The `task` of a pack that holds the user's prompts. Its slots count the prompts."""
 _ROWS_AT_ONCE = 512
 _SPARE_TOKENS = 8  # beyond the longest answer, so that an answer that goes on is seen to
+_DIRECT_TOKENS, _REASONING_TOKENS = 64, 1024  # the least that the default limits on an answer are
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Request:
     task: Task
     shots: int
     numbers: Sequence[int]  # the rows to evaluate
+    answer_tokens: int | None = None  # the most that the model may write for a row
 
 
 class Candidate(NamedTuple):
@@ -45,6 +49,8 @@ class Question:
     candidates: tuple[Candidate, ...]
     answers: tuple[str, ...] = ()  # that count as right, if the model is to write one
     cut: bool = False  # its start did not fit the model
+    answer_tokens: int = 0  # the task's limit, or less if the model has no room for that
+    ordered: bool = False  # it asks for a list in some order
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,11 @@ class SuiteTask:
     form: Form
     shots: int
     total_rows: int
-    reasons: bool  # its answers come after a chain of thought
     questions: tuple[Question, ...]
+    # These are for a task whose answers the model writes.
+    answer_tokens: int = 0
+    reasoning: Reasoning = Reasoning.NONE
+    label: str = ""  # that starts each question
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,7 @@ class SuiteBuilder:
     start_ids: Sequence[int] = ()
     max_length: int | None = None
     reach: int | None = None
+    brief: bool = False  # by default, an answer may only be as long as the task's own
 
     def build(self, requests: Sequence[Request], prompts: Sequence[str] = (), prompt_tokens: int = 0) -> Suite:
         tasks, packs, slots = [], list[Pack](), 0
@@ -99,7 +109,7 @@ class SuiteBuilder:
             tasks.append(task)
             packs += more
             slots = task.questions[-1].candidates[-1].slot + 1
-        rows = [(NO_TOKENS, [self._prompt(slot, text, prompt_tokens)]) for slot, text in enumerate(prompts)]
+        rows = [(NO_TOKENS, [self._prompt(slot, text, prompt_tokens)[0]]) for slot, text in enumerate(prompts)]
         packs += Packer(PROMPTS, self.device, self.reach, prompt_tokens).pack(rows)
         return Suite(tuple(tasks), tuple(prompts), tuple(packs))
 
@@ -111,32 +121,48 @@ class SuiteBuilder:
         # The last tokens may merge with the question's first.
         encoded = self._encode([(text + opening).rstrip() for text in common])
         trunks = {text: ids[:-2] for text, ids in zip(common, encoded, strict=True)}
-        new_tokens = self._longest_answer(task) + _SPARE_TOKENS if task.form is Form.GENERATION else 0
+        writes = task.form is Form.GENERATION
+        reasoning = _reasoning_of(request) if writes else Reasoning.NONE
+        new_tokens, room = self._answer_limits(request, reasoning) if writes else (0, 0)
         questions, scored, written = [], [], []
         for number, preamble, split in zip(request.numbers, preambles, self._split(request, preambles), strict=True):
             row, trunk = task.rows[number], trunks.get(preamble, NO_TOKENS)
             texts = [self._fitted(Text(slot + place, *each), task, row) for place, each in enumerate(split)]
             scored.append((trunk, texts))
             cut = any(len(text.tokens) < len(ids) for text, (ids, _) in zip(texts, split, strict=True))
-            questions.append(_question(number, row, texts, cut))
-            if new_tokens:
-                written.append((trunk, [self._prompt(slot, _pairs(row, preamble)[0][0], new_tokens)]))
+            question = _question(number, row, texts, cut)
+            if writes:
+                prompt, cut = self._prompt(slot, _pairs(row, preamble)[0][0], room)
+                written.append((trunk, [prompt]))
+                most = min(new_tokens, self.max_length - len(prompt.tokens)) if self.max_length else new_tokens
+                ordered = asks_for_order(row.contexts[0])
+                question = replace(question, cut=question.cut or cut, answer_tokens=most, ordered=ordered)
+            questions.append(question)
             slot += len(texts)
         packer = Packer(index, self.device, self.reach)
         packs = [*packer.pack(scored), *replace(packer, new_tokens=new_tokens).pack(written)]
-        reasons = any(row.reasoning for row in task.rows)
-        return SuiteTask(request.name, task.form, request.shots, len(task.rows), reasons, tuple(questions)), packs
+        label = question_label([row.contexts[0] for row in task.rows]) if writes else ""
+        about = (request.name, task.form, request.shots, len(task.rows))
+        return SuiteTask(*about, tuple(questions), new_tokens, reasoning, label), packs
 
-    def _prompt(self, slot: int, text: str, new_tokens: int) -> Text:
-        tokens = self._encode([well_formed(text)])[0]
-        tokens = tokens if len(tokens) else self._first(tokens)
-        tokens = tokens[-max(1, self.max_length - new_tokens) :] if self.max_length else tokens
-        return Text(slot, tokens, len(tokens))
+    def _prompt(self, slot: int, text: str, room: int) -> tuple[Text, bool]:
+        """Also says whether it lost its start, to leave `room` for the answer."""
+        whole = self._encode([well_formed(text)])[0]
+        whole = whole if len(whole) else self._first(whole)
+        tokens = whole[-max(1, self.max_length - room) :] if self.max_length else whole
+        return Text(slot, tokens, len(tokens)), len(tokens) < len(whole)
 
-    def _longest_answer(self, task: Task) -> int:
-        answers = self._encode([" " + worked_answer(row, row.answers[0]) for row in task.rows])
-        longest = max(map(len, answers))
-        return min(longest, self.max_length // 2) if self.max_length else longest
+    def _answer_limits(self, request: Request, reasoning: Reasoning) -> tuple[int, int]:
+        """The most tokens in an answer, and the fewest that a prompt must leave room for."""
+        if request.answer_tokens:
+            most = room = request.answer_tokens
+        else:
+            answers = self._encode([" " + worked_answer(row, row.answers[0]) for row in request.task.rows])
+            longest = max(map(len, answers))
+            usual = _DIRECT_TOKENS if reasoning is Reasoning.NONE else _REASONING_TOKENS
+            room = longest + _SPARE_TOKENS
+            most = room if self.brief else max(usual, 2 * longest)
+        return (min(most, self.max_length - 1), min(room, self.max_length // 2)) if self.max_length else (most, room)
 
     def _split(self, request: Request, preambles: Sequence[str]) -> Iterator[list[tuple[Ints, int]]]:
         """For each row, each candidate's tokens, and where the scored ones start."""
@@ -176,6 +202,16 @@ class SuiteBuilder:
                 "that the model handles. Remove the row."
             )
         return Text(text.slot, text.tokens[excess:], text.start - excess)
+
+
+def _reasoning_of(request: Request) -> Reasoning:
+    """A model may work out a sum unasked, unless examples show it that the answer comes at once."""
+    rows = request.task.rows
+    if any(row.reasoning for row in rows):
+        return Reasoning.EXPECTED
+    sample = rows[:: max(1, len(rows) // _ROWS_AT_ONCE)]
+    is_mathematics = 2 * sum(is_mathematical(row.answers[0], reasons=False) for row in sample) > len(sample)
+    return Reasoning.ALLOWED if is_mathematics and not request.shots else Reasoning.NONE
 
 
 def _question(number: int, row: Row, texts: Sequence[Text], cut: bool) -> Question:

@@ -21,7 +21,15 @@ def describe_scores(summaries: Sequence[Summary]) -> str:
         for name, task in summary["tasks"].items()
         if task["rows_cut"]
     ]
-    return "\n".join([*table, "", _LEGEND, *cut])
+    unfinished = [
+        f"{on_one_line(summary['model'])} reached the limit on length in {plural(task['answers_cut'], 'answer')} of "
+        f"{on_one_line(name)}: {plural(task['answer_tokens'], 'token')}, or the end of its context. "
+        "--answer-tokens sets the limit."
+        for summary in summaries
+        for name, task in summary["tasks"].items()
+        if task["answers_cut"]
+    ]
+    return "\n".join([*table, "", _LEGEND, *cut, *unfinished])
 
 
 def _title(summary: Summary) -> str:
