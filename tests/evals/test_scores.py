@@ -196,7 +196,7 @@ def test_other_architectures_score_and_write_as_they_do_alone(score, tmp_path, k
         assert found_scores(evaluation) == pytest.approx(expected, abs=2e-3)
     assert (evaluation.summary()["tasks"]["task"]["rows_cut"] > 0) == (kind == "gpt2")
     rows = list(story_rows("writing", 4))
-    evaluation = score(source, rows)
+    evaluation = score(source, rows, answer_tokens=20)
     for row, line in zip(rows, evaluation.answers(), strict=True):
         most = evaluation.suite.tasks[0].questions[line["row"]].answer_tokens
         text = LanguageModel(source).generate(row["context"], max_new_tokens=most, temperature=0)
