@@ -13,6 +13,7 @@ from torch import nn
 
 from nightrun.data import Tokenizer
 from nightrun.export.hf.mpt_config import mpt_config
+from nightrun.export.hf.version_4 import config_for_both, weights_for_both
 from nightrun.export.limits import check_finite, check_in_range
 from nightrun.export.tokens import stop_ids
 from nightrun.inference.predictor import Predictor
@@ -61,7 +62,9 @@ def _save_stock(folder: Path, module: Any) -> None:
         if has_own_code(module):  # so that it is copied, and not fetched again
             module.register_for_auto_class("AutoModelForCausalLM")
             module.config.register_for_auto_class()
-        module.save_pretrained(folder)
+        module.save_pretrained(folder, state_dict=weights_for_both(module))
+        config = folder / "config.json"
+        _write(config, config_for_both(config.read_text("utf-8"), module.config))
     # With this mark, transformers would go back to config.json for the settings.
     settings.pop("_from_model_config", None)
     _write(folder / "generation_config.json", settings)
