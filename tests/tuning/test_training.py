@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from stock_models import save_stock_model
 from torch.nn import functional
 
 from nightrun import load
@@ -130,3 +131,22 @@ def test_mosaicmls_checkpoint_starts_with_its_logits_at_any_length(prepare, refe
     torch.testing.assert_close(model(expected["input_ids"])[..., :256], expected["logits"], rtol=0, atol=1e-4)
     long = torch.randint(256, (1, 4096))
     assert model.loss(long, long).total.isfinite()
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("llama", {"tie_word_embeddings": False}), ("phi", {})])
+def test_two_new_tokens_start_as_the_mean_and_are_learned_apart(prepare, tmp_path, kind, changes):
+    small = {"num_attention_heads": 3, "intermediate_size": 40, "attention_dropout": 0.0}
+    source = save_stock_model(tmp_path / "model", kind, **small, **changes)
+    if kind == "phi":  # Its head has a bias.
+        torch.nn.init.normal_(source.lm_head.bias, mean=-3)
+        source.save_pretrained(tmp_path / "model")
+    model = started(prepare(tmp_path / "model", model={"vocab_size": 259})).model
+    logits = model(IDS, None, logits=True)
+    torch.testing.assert_close(logits[..., 257:], source(IDS).logits.mean(-1, keepdim=True).expand(-1, -1, 2))
+    texts, optimizer = torch.tensor([[1, 257, 3], [2, 258, 4]]), torch.optim.Adam(model.parameters(), 0.01)
+    inputs, targets = texts[:, :2].reshape(4, 1), texts[:, 1:].reshape(4, 1)  # Each token is read without context.
+    for _ in range(40):
+        optimizer.zero_grad()
+        model.loss(inputs, targets).objective.backward()
+        optimizer.step()
+    assert torch.equal(model(inputs, None, logits=True).argmax(-1), targets)
