@@ -34,6 +34,19 @@ class LoraConfig(Section):
         return [name for name in names if f".{name}".endswith(endings)]
 
 
+class OwnLoss(Section):
+    """How the loss of a model's `forward` differs from the cross-entropy of its logits."""
+
+    balance: Number | None = None
+    """For a mixture of experts, the weight of its balancing loss: 0 if its config switches that off."""
+    labels: Literal["inputs", "targets"] | None = None
+    """Set if only its `forward` can compute the loss. That takes labels in line with its `inputs` or its `targets`."""
+    counts_padding: bool = False
+    """Whether that loss changes with the padding."""
+    problem: Text | None = None
+    """Why that loss cannot be trained on, if it cannot."""
+
+
 class BaseConfig(Section):
     """What nightrun found at `model.from`. It writes this into the resolved config, which so names exact weights."""
 

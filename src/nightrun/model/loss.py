@@ -21,8 +21,10 @@ class LossSum(NamedTuple):
     targets: Tensor
     """How many targets were not ignored."""
     objective: Tensor
-    """What training minimises: `total`, and the z-loss if there is one."""
+    """What training minimises: `total`, with the z-loss and a model's own terms if there are any."""
     largest_logit: Tensor
+    is_mean: bool = False
+    """Whether `objective` is a mean over the targets. Its gradients are then scaled after the backward pass."""
 
 
 def head_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float = 0.0) -> LossSum:

@@ -15,6 +15,7 @@ from nightrun.data import Batch
 from nightrun.data.feed import Feed, Microbatch
 from nightrun.events.reports import Phase
 from nightrun.inference.tuning.blueprint import Trainable
+from nightrun.inference.tuning.stock_model import StockModel
 from nightrun.model import document_ids
 from nightrun.training.backward import Take
 from nightrun.training.digests import digest_in_order
@@ -60,6 +61,9 @@ class Passes:
         digests = []
 
         def take(gradients: Sequence[Tensor], unit: int) -> None:
+            if loss.is_mean:
+                for gradient in gradients:
+                    gradient.mul_(loss.targets / self.config.tokens_per_step)
             self.saboteur.spoil(gradients, step, self.group)
             if digest:
                 digests.append(digest_in_order(gradients))
@@ -67,12 +71,14 @@ class Passes:
                 add(gradients, unit)
 
         with self.saboteur.slowed():
+            model = state.model
+            loss_of = partial(model.loss, pad_id=self._end_id) if isinstance(model, StockModel) else model.loss
             with self.autocast():
-                loss = state.model.loss(
+                loss = loss_of(
                     *self._tensors(batch), z_loss=settings.z_loss, embedding_grad_scale=settings.embedding_grad_scale
                 )
             # The true count of targets is known only after the sum, which is then corrected.
-            state.backward(loss.objective / self.config.tokens_per_step, take)
+            state.backward(loss.objective if loss.is_mean else loss.objective / self.config.tokens_per_step, take)
         self._compiled.add(microbatch.size)
         return Pass(reduce(xor, digests, 0), loss.total.item(), int(loss.targets), loss.largest_logit.item())
 

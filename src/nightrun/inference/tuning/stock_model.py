@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nightrun.checkpoint.base_model import Facts
-from nightrun.config.model import ModelConfig
+from nightrun.config.model import ModelConfig, OwnLoss
 from nightrun.inference.stock import quiet_transformers
+from nightrun.inference.tuning.balancing import balancing_without
 from nightrun.model import IGNORED, LossSum
 from nightrun.model.loss import head_cross_entropy
 
 
 class StockModel(nn.Module):
-    def __init__(self, network: Any, packing: str | None, plain_head: bool) -> None:
+    def __init__(self, network: Any, packing: str | None, plain_head: bool, own_loss: OwnLoss | None = None) -> None:
         super().__init__()
         self.network, self._packing, self._plain_head = network, packing, plain_head
+        self._own_loss = own_loss or OwnLoss()
 
     def forward(self, inputs: Tensor, documents: Tensor | None, *, logits: bool) -> Tensor:
         """The logits, or else what the head would be given."""
-        arguments = {} if documents is None else self._apart(documents)
-        with nullcontext() if logits else _bypassed(self.network.get_output_embeddings()):
-            return self.network(input_ids=inputs, use_cache=False, **arguments).logits
+        return self._output(inputs, documents, logits=logits).logits
 
     def loss(
         self,
@@ -36,17 +36,33 @@ class StockModel(nn.Module):
         *,
         z_loss: float = 0.0,
         embedding_grad_scale: float = 1.0,
+        pad_id: int | None = None,
     ) -> LossSum:
-        """As `MPT.loss`."""
+        """As `MPT.loss`. In training mode, the objective holds the model's own terms, weighted by the targets."""
+        inputs, targets, own = inputs.long(), targets.long(), self._own_loss if self.training else OwnLoss()
         with self._scaled_embedding_gradient(embedding_grad_scale):
-            output = self(inputs.long(), documents, logits=not self._plain_head).flatten(0, 1)
+            # With no label, the model's own loss would be a mean of nothing.
+            if own.labels and ((labels := labels_for(targets, own.labels)) != IGNORED).any():
+                with balancing_without(_padding(inputs, targets, pad_id), self.network):
+                    output = self._output(inputs, documents, logits=True, labels=labels)
+                return _with_own_loss(output, targets, (labels != IGNORED).sum(), own.labels, z_loss)
+            if own.balance:
+                with balancing_without(_padding(inputs, targets, pad_id), self.network):
+                    output = self._output(inputs, documents, logits=not self._plain_head, output_router_logits=True)
+                loss = self._head_loss(output.logits, targets, z_loss)
+                return loss._replace(objective=loss.objective + own.balance * output.aux_loss.float() * loss.targets)
+            return self._head_loss(self(inputs, documents, logits=not self._plain_head), targets, z_loss)
+
+    def _output(self, inputs: Tensor, documents: Tensor | None, *, logits: bool, **arguments: Any) -> Any:
+        arguments |= {} if documents is None else self._apart(documents)
+        with nullcontext() if logits else _bypassed(self.network.get_output_embeddings()):
+            return self.network(input_ids=inputs, use_cache=False, **arguments)
+
+    def _head_loss(self, output: Tensor, targets: Tensor, z_loss: float) -> LossSum:
         if self._plain_head:
-            return head_cross_entropy(output, self.network.get_output_embeddings().weight, targets.flatten(), z_loss)
-        logits, targets = output.float(), targets.flatten().long()
-        objective = total = functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-        if z_loss:
-            objective = total + z_loss * logits.logsumexp(1).square().masked_fill(targets == IGNORED, 0).sum()
-        return LossSum(total, (targets != IGNORED).sum(), objective, logits.detach().max())
+            head = self.network.get_output_embeddings().weight
+            return head_cross_entropy(output.flatten(0, 1), head, targets.flatten(), z_loss)
+        return _cross_entropy(output, targets, z_loss)
 
     def recompute_blocks(self) -> None:
         network = self.network
@@ -56,7 +72,8 @@ class StockModel(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """The layers that every pass goes through, and that share no weight with another."""
-        if getattr(self.network.config.get_text_config(), "layerdrop", 0):
+        # A loss in `forward` may read any weight, and a sharded block's weights are whole only while it runs.
+        if self._own_loss.labels or getattr(self.network.config.get_text_config(), "layerdrop", 0):
             return []
         stacks = (each for each in self.network.get_decoder().modules() if isinstance(each, nn.ModuleList))
         stack = max(stacks, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=())
@@ -84,6 +101,43 @@ class StockModel(nn.Module):
 
         with self.network.get_input_embeddings().register_forward_hook(watch):
             yield
+
+
+def labels_for(targets: Tensor, in_line_with: str) -> Tensor:
+    """Most models take labels in line with their inputs and shift them, which leaves no room for the last target."""
+    return targets if in_line_with == "targets" else functional.pad(targets[:, :-1], (1, 0), value=IGNORED)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, z_loss: float) -> LossSum:
+    logits, targets = logits.flatten(0, 1).float(), targets.flatten()
+    objective = total = functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+    if z_loss:
+        objective = total + z_loss * _squared_log_sums(logits, targets)
+    return LossSum(total, (targets != IGNORED).sum(), objective, logits.detach().max())
+
+
+def _squared_log_sums(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.logsumexp(-1).square().masked_fill(targets == IGNORED, 0).sum()
+
+
+def _with_own_loss(output: Any, targets: Tensor, labelled: Tensor, in_line_with: str, z_loss: float) -> LossSum:
+    """The objective stays a mean: some models add a gradient in the backward pass that ignores the loss's scale."""
+    logits = output.logits.float()
+    loss, objective = _cross_entropy(logits.detach(), targets, 0.0), output.loss.float().reshape(()) * labelled
+    if in_line_with == "inputs":
+        objective = objective + _cross_entropy(logits[:, -1:], targets[:, -1:], 0.0).total
+    if z_loss:
+        objective = objective + z_loss * _squared_log_sums(logits, targets)
+    return loss._replace(objective=objective / loss.targets, is_mean=True)
+
+
+def _padding(inputs: Tensor, targets: Tensor, pad_id: int | None) -> Tensor:
+    """Marks the run of `pad_id` that ends each row, from the first that neither has a target nor is one."""
+    if pad_id is None:
+        return torch.zeros_like(inputs, dtype=torch.bool)
+    unused = (inputs == pad_id) & (targets == IGNORED) & (labels_for(targets, "inputs") == IGNORED)
+    unused[:, 0] = False  # A row of padding alone would make the balancing loss a mean of nothing.
+    return unused.flip(1).cummin(1).values.flip(1)
 
 
 @contextmanager

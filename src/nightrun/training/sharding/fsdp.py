@@ -131,8 +131,8 @@ class ShardedModel:
         self._root.reshard()
 
     def _idle_pass(self) -> Tensor:
-        token = torch.zeros(1, 1, dtype=torch.long, device=self._device)
-        return self.model.loss(token, token).objective
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=self._device)  # A model's own loss needs two.
+        return self.model.loss(tokens, tokens).objective
 
     def _before_pass(self, *_: Any) -> None:
         if not self._in_pass:
