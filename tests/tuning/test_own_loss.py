@@ -76,7 +76,8 @@ def trained_on(network, own, *batch, **options):
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
 def test_experts_are_balanced_as_transformers_does_it(tmp_path, kind):
     network = save_stock_model(tmp_path, kind, **BALANCED)
-    assert (own := find_own_loss(network)) == OwnLoss(balance=0.5)
+    own = find_own_loss(network)
+    assert own == OwnLoss(balance=0.5)
     theirs = mean_and_gradients(network, network.train()(IDS, labels=IDS).loss)
     torch.testing.assert_close(trained_on(network, own, IDS, TARGETS), theirs)
 

@@ -1,4 +1,4 @@
-"""Finds out how to train on the loss that a model computes itself, by comparing that loss and its gradient with ours."""
+"""Finds out how to train on the loss that a model computes itself, by comparing it and its gradient with ours."""
 
 import inspect
 from collections.abc import Callable, Iterator
