@@ -58,7 +58,7 @@ class Passes:
             )
         settings = self.feed.course.settings_after(state.step)
         batch = read_or_stop(self.post, partial(self.feed.dataset.read, microbatch.first_sample, microbatch.size))
-        digests = []
+        digests: list[int] = []
 
         def take(gradients: Sequence[Tensor], unit: int) -> None:
             if loss.is_mean:

@@ -70,7 +70,7 @@ def _with_old_keys(saved: dict[str, Any], config: Any) -> dict[str, Any]:
 def _rope(rope: dict[str, Any], kind: str, positions: int | None = None) -> dict[str, Any]:
     """Version 4's keys for these `rope_parameters`."""
     scaling = dict(rope)
-    keys = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    keys: dict[str, Any] = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
     if kind in ("gpt_neox", "gpt_neox_japanese"):
         keys |= {"rotary_emb_base": keys["rope_theta"], "rotary_pct": keys["partial_rotary_factor"]}
     method = scaling.get("rope_type", scaling.get("type", "default"))
