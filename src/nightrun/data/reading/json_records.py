@@ -46,7 +46,8 @@ def json_records(blocks: Iterator[str], file: InputFile, names: Collection[str])
     blocks, start = chain([head], blocks), _skip_blanks(head, 0)
     if not head.startswith(("{", "["), start) and (fence := FENCE.search(head, 0, 2**12)):
         raise InputError(f"{file.location}, line {head.count(chr(10), 0, fence.start()) + 1}: {FENCED}")
-    limit = record.MAX_WRAPPER_CHARACTERS if file.format == "json" else record.MAX_CHARACTERS
+    may_be_wrapper = file.format == "json" and any(head.find(bracket, start + 1) > 0 for bracket in "[{")
+    limit = record.MAX_WRAPPER_CHARACTERS if may_be_wrapper else record.MAX_CHARACTERS
     if _OPENS_OVER_LINES.match(head, start):
         values = _Values(blocks, file.location, next(iter(names)), limit).records()
     else:
@@ -58,7 +59,8 @@ def json_records(blocks: Iterator[str], file: InputFile, names: Collection[str])
             yield from (Record(number, _checked(each), "record") for number, each in enumerate(inner, 1))
             return
     for each, length in chain(ahead, values):
-        yield each if length <= record.MAX_CHARACTERS else Record(each.number, too_long())
+        is_too_long = length > record.MAX_CHARACTERS and not isinstance(each.content, BadRecord)
+        yield Record(each.number, too_long()) if is_too_long else each
 
 
 def starts_as_records(blocks: Iterator[str], names: Collection[str]) -> tuple[bool, Iterator[str]]:
