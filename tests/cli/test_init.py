@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import nightrun, write_story
+from saved_models import random_model, save_run
 
 from nightrun.config.load import load_config
 from nightrun.config.resolve import Machine
@@ -159,6 +160,13 @@ def test_the_length_holds_long_examples_that_come_late_or_are_very_long(monkeypa
     monkeypatch.setattr(estimate, "_usual", lambda lengths: lengths[0])
     write_records("a.jsonl", [{"prompt": "q", "response": "a" * size} for size in [9] * 50 + [9000] * 4 + [20_000]])
     assert accepted("a.jsonl").config.data.seq_len == 16_384
+
+
+def test_a_length_for_tuning_holds_examples_past_the_usual_one(tmp_path):
+    Path("base").mkdir()
+    save_run(tmp_path / "base", random_model())
+    write_records("a.jsonl", [{"prompt": "q", "response": "a" * size} for size in [9] * 10 + [5000] * 4])
+    assert accepted("a.jsonl", model="base").config.data.seq_len == 8192
 
 
 def test_nothing_is_overwritten_unasked():

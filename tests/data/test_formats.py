@@ -207,6 +207,7 @@ def test_what_cannot_be_told_is_asked_for(write, documents, name, content, messa
         ("id,text\n1,a.\n2,b.\n", []),
         ("My export,\n,\nAuthor,Ann\nid,text\n1,a.\nid,text\n2,b.\n", [1, 3, 6]),
         ("Exported by,Ann\n\nwho,text\nAnn Lee,a.\nBo,b.\n", [1]),
+        ("# Account: 12\nExported by,Ann\ntext\na.\nb.\n", [1, 2]),
         ("My export\ntext\na.\nb.\n", [1]),
         ("My export\nMade on Monday.\n\ntext\na.\nb.\n", [1, 2]),
     ],

@@ -11,6 +11,7 @@ from nightrun.errors import InputError
 _HEADER_ROWS = 50
 _NAME = re.compile(r"[^\W\d]\w{0,39}([ .-]\w{1,20}){0,2}")
 _LABEL = re.compile(r" ?[\w/-]{0,24}", re.ASCII)
+_LABEL_AND_VALUE = re.compile(rf"# .*|{_NAME.pattern}(:|[,;\t|](?! )).{{0,60}}(?<![.?!])")
 _NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/%eETZ]*|true|false|nan|null", re.IGNORECASE)
 
 Rows = list[tuple[int, list[str]]]  # each with the number of its first line
@@ -101,6 +102,7 @@ def _data_above(header: Header, rows: Rows, names: Collection[str]) -> int | Non
     set_apart = _blank_between(above[-1], header.line) and not (
         len(below) > 1 and _blank_between(below[0], below[1][0]) and below[0][0] > header.line + 1
     )
+    above = [row for row in above if width > 1 or not _LABEL_AND_VALUE.fullmatch(header.separator.join(row[1]))]
     if not set_apart and len(above) > 1 and (width == 1 or any(folded(cell) in names for cell in above[0][1])):
         return above[width > 1][0]  # rows under a header of their own, or a column that has none
 
@@ -108,7 +110,7 @@ def _data_above(header: Header, rows: Rows, names: Collection[str]) -> int | Non
         filled = [cell.strip() for cell in cells if cell.strip()]
         if width == 1:
             return not set_apart and filled[-1].endswith((".", "?", "!"))
-        if len(filled) == 1 or filled[0].endswith(":"):
+        if len(filled) == 1 or filled[0].endswith(":") or filled[0].startswith("# "):
             return False
         if set_apart and len(filled) == 2 and _NAME.fullmatch(filled[0]):  # such as `Exported by,Ann`
             return False
