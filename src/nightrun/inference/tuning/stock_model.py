@@ -73,7 +73,7 @@ class StockModel(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The layers that every pass goes through, and that share no weight with another."""
         # A loss in `forward` may read any weight, and a sharded block's weights are whole only while it runs.
-        if self._own_loss.labels is not None or getattr(self.network.config.get_text_config(), "layerdrop", 0):
+        if self._own_loss.labels is not None or getattr(self.network.config.get_text_config(), "layerdrop", False):
             return []
         stacks = (each for each in self.network.get_decoder().modules() if isinstance(each, nn.ModuleList))
         stack = max(stacks, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=())
