@@ -89,7 +89,8 @@ def test_the_variations_that_datasets_have(write, record, text, trained):
     ("row", "message"),
     [
         ('{"prompt": "x"}', "there is no field 'response' or 'completion' or 'output'; the record has 'prompt'"),
-        ('{"prompt": "x", "response": null}', "there is no field 'response'"),
+        ('{"prompt": "x", "response": null}', "the field 'response' is null"),
+        ('{"prompt": null, "response": "y"}', "the field 'prompt' is null"),
         ('{"prompt": {"a": 1}, "response": "y"}', "the field 'prompt' does not hold a string"),
         ('{"prompt": "x", "response": "y', "not valid JSON"),
         ('{"messages": "hello"}', "the field 'messages' does not hold a list"),
@@ -99,9 +100,9 @@ def test_the_variations_that_datasets_have(write, record, text, trained):
         ('{"messages": [{"role": "asistant", "content": "x"}]}', "message 1 of 'messages' has the role 'asistant'"),
         (json.dumps({"messages": talk([{"type": "image"}], "b")}), "message 1 of 'messages' holds something other"),
         (json.dumps({"messages": talk(*"ab" * 501)}), "it has more than 1,000 messages"),
-        (json.dumps({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}), "It has tool calls"),
+        (json.dumps({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}), "message 2 of .* not like"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_malformed_row_is_named_by_file_and_line(write, prepare, row, message):
     good = jsonl(FORMS["response"])

@@ -117,7 +117,8 @@ def test_packing_leaves_little_padding_and_is_the_same_when_it_is_made_again(con
 def test_examples_that_lose_every_target_are_dropped_counted_and_reported(config, write):
     # The answers start at token 18 plus the prompt's length, counted from 0. The last target of a sample is token 32.
     records = [{"prompt": "p" * size, "response": "xyz"} for size in (11, 12, 14, 15, 40)]
-    given = config([*records, {"prompt": "p", "response": " "}, {"messages": talk("p")}], seq_len=32, shuffle=False)
+    records += [{"prompt": "p", "response": " "}, {"messages": talk("p")}]
+    given = config(records, seq_len=32, shuffle=False, long_examples="cut")
     assert [sample["trained"] for sample in peeked(given)] == [[f"xyz{END}"], ["xyz"], ["x"]]
     summary = summarise_mix(given)
     assert summary.chat["talk"] == ChatUse(examples=3, samples=3, targets=8, padding=0, cut=2, dropped=2)
@@ -128,9 +129,26 @@ def test_examples_that_lose_every_target_are_dropped_counted_and_reported(config
         assert "2 examples with no answer" in said and "talk.jsonl, line 6" in said
 
 
+def test_an_example_that_is_too_long_is_left_out_and_counted_and_many_stop_the_run(config):
+    fits, long = ({"prompt": "p" * size, "response": "xyz"} for size in (11, 12))  # 33 tokens, and 34
+    given = config([fits, long, fits], seq_len=32)
+    assert [sample["trained"] for sample in peeked(given)] == [[f"xyz{END}"]] * 2
+    summary = summarise_mix(given)
+    assert summary.chat["talk"] == ChatUse(examples=2, samples=2, targets=8, padding=0, cut=0, dropped=1)
+    assert "dropped 1 example as too long (the first is number 2)" in "".join(summary.warnings)
+    assert summarise_mix(config([fits] * 38 + [long] * 2, seq_len=32)).chat["talk"].dropped == 2
+    for records, counted in (([fits] * 37 + [long] * 2, "2 of its 39"), ([long], "1 of its 1")):
+        with pytest.raises(InputError, match=f"data.sources.talk: {counted} .* longer than data.seq_len .* has 34 "):
+            survey(config(records, seq_len=32))
+
+
+def test_cutting_and_dropping_give_the_same_samples_if_no_example_is_too_long(config):
+    assert peeked(config(pairs(30), long_examples="cut")) == peeked(config(pairs(30)))
+
+
 def test_no_target_at_all_is_an_error(config):
     with pytest.raises(InputError, match=r"data.sources.talk: No target is left.* Raise data.seq_len"):
-        survey(config(pairs(5), seq_len=16))
+        survey(config(pairs(5), seq_len=16, long_examples="cut"))
     with pytest.raises(InputError, match=r"No target is left.*talk.jsonl, line 1"):
         survey(config([{"messages": talk("anyone?")}]))
 

@@ -20,7 +20,6 @@ TEMPLATES = {
     "chatml": (CHATML + PROMPT, "", "<|im_end|>"),
     "no generation prompt": (CHATML, "", "<|im_end|>"),
     "an end after the last turn": (CHATML + PROMPT.replace("{% endif", "{% else %}</s>{% endif"), "", "<|im_end|>"),
-    "a prompt that the turns lack": (CHATML + PROMPT.replace("\n", "\n<think>"), "", "<|im_end|>"),
     "brackets": (
         "{% for m in messages %}{% if m.role == 'user' %}[I] {{ m.content }} [/I]"
         "{% else %} {{ m.content | trim }} </s>{% endif %}{% endfor %}",
@@ -70,7 +69,7 @@ def test_text_that_spells_a_terminator_ends_no_turn(tokenizer):
     [
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "could not learn to stop. Set data.chat_template"),
         ("{{ eos_token }}", "does not write each answer"),
-        ("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token }}", "line 2: .* could not learn to stop"),
+        (CHATML.replace("content", "content[:8]") + "{{ eos_token }}", "does not write each answer"),
         ("{{ raise_exception('too long') if messages[2] }}" + CHATML + "{{ eos_token }}", "line 2: .*too long"),
         ("{% if %}", "not valid Jinja"),
         ("missing.jinja", "Cannot read the chat template missing.jinja"),

@@ -22,12 +22,17 @@ DEFAULT_TEMPLATE = """\
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOKEN_NAMES = ("bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-_TODAY = datetime(2025, 1, 1)  # the same files must give the same tokens on any day
+TODAY = datetime(2025, 1, 1)  # the same files must give the same tokens on any day
 _HIDDEN = re.compile("[\udc00-\udcff]+")
+_BEYOND_ASCII = re.compile("[^\x00-\x7e\udc00-\udcff]+")
 
 
 class TemplateRefusal(InputError):
     """The template is sound, and does not take this conversation."""
+
+
+class Hidden(str):
+    """A text that `hide` leaves as it is: the special tokens in it are markup, and the user's are hidden already."""
 
 
 def template_in(settings: Mapping[str, Any]) -> str | None:
@@ -46,6 +51,8 @@ def any_of(tokens: Collection[str]) -> re.Pattern[str]:
 
 def hide(value: Any, special: re.Pattern[str]) -> Any:
     """Rewrites special tokens in a user's text as lone surrogates, which no template and no well-formed text holds."""
+    if isinstance(value, Hidden):
+        return str(value)
     if isinstance(value, str):
         return special.sub(lambda found: "".join(chr(0xDC00 + byte) for byte in found[0].encode()), well_formed(value))
     if isinstance(value, Mapping):
@@ -92,7 +99,7 @@ def compile_template(template: str) -> Any:
 
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_TODAY.strftime)
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime)
     try:
         return sandbox.from_string(template)
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
@@ -105,8 +112,9 @@ def compile_template(template: str) -> Any:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    """Jinja's own escapes HTML. What `hide` wrote is never escaped, as it could not be revealed again."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _BEYOND_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
 
 
 def _raise_exception(message: str) -> NoReturn:

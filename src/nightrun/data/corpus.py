@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from nightrun.errors import InputError
 
 TokenType = Literal["uint16", "uint32", "marked"]  # the last is that of chat data
+LongExamples = Literal["drop", "cut"]
 
 
 class PreparedSource(BaseModel):
@@ -60,6 +61,7 @@ class Packing(BaseModel):
     seq_len: int
     holdout: float
     pack: bool
+    long_examples: LongExamples
     training: int
     validation: int
     examples: int

@@ -52,7 +52,7 @@ class ShardReader:
 
     def rows(self, source: PreparedSource, packing: Packing) -> Rows:
         if (rows := self._rows.get(packing.path)) is None:
-            settings = packing.model_dump(include={"seq_len", "holdout", "pack"})
+            settings = packing.model_dump(include={"seq_len", "holdout", "pack", "long_examples"})
             rows = self._rows[packing.path] = open_rows(Path(packing.path), source, self.read_into, **settings)
         return rows
 

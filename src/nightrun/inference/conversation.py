@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Unpack
 
+from nightrun.data.chat.dialect import Dialect
+from nightrun.data.chat_template import Message
 from nightrun.errors import InputError
 from nightrun.inference.draft import Completion, Draft
 from nightrun.inference.settings import Options, Settings, is_whole, shows_options
@@ -32,6 +34,7 @@ class Conversation:
         self.system = system
         self.max_length = min(filter(None, (max_length, writer.predictor.max_length)), default=None)
         self._writer, self._reader = writer, writer.predictor.reader([0], 0)
+        self._dialect = Dialect(writer.tokenizer, with_tools=False, variables={})
         self._turns: list[_Turn] = []
         self._latest: Draft | None = None  # whose tokens the reader has, even after an undo
         self._stream: Generator[str, None, None] | None = None
@@ -92,7 +95,11 @@ class Conversation:
         """The first turn that the model is to see, and the prompt from there."""
 
         def prompt_from(first: int) -> list[int]:
-            return self._writer.encode_chat([*self._messages_from(first), {"role": "user", "content": message}])
+            earlier: list[Message] = [
+                self._dialect.reply_as_message(each["content"]) if each["role"] == "assistant" else each
+                for each in self._messages_from(first)
+            ]
+            return self._writer.encode_chat([*earlier, {"role": "user", "content": message}])
 
         first, limit = self.forgotten, self.max_length
         prompt = prompt_from(first)

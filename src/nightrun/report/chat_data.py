@@ -38,9 +38,9 @@ def chat_warnings(corpus: Corpus) -> Iterator[str]:
     for name, packing in corpus.packings.items():
         losses = [f"cut the end off {plural(packing.cut, 'example')}"] if packing.cut else []
         if packing.dropped:
+            why = "with no target left" if packing.long_examples == "cut" else "as too long"
             losses.append(
-                f"dropped {plural(packing.dropped, 'example')} with no target left (the first is number "
-                f"{packing.first_dropped:,})"
+                f"dropped {plural(packing.dropped, 'example')} {why} (the first is number {packing.first_dropped:,})"
             )
         if losses:
             yield (
@@ -54,4 +54,7 @@ def chat_warnings(corpus: Corpus) -> Iterator[str]:
 
 def describe_unanswered(unanswered: BadRecords) -> str:
     more = "; ..." if unanswered.count > len(unanswered.first) else "."
-    return f"has {plural(unanswered.count, 'example')} with no answer, dropped: {'; '.join(unanswered.first)}{more}"
+    return (
+        f"has {plural(unanswered.count, 'example')} with no answer to train on (none, an empty one, or one marked "
+        f"bad), dropped: {'; '.join(unanswered.first)}{more}"
+    )

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal
 
 from nightrun.config.data import Form
-from nightrun.data.chat.forms import FIELDS, Conversation, conversation_in, has_a_form
+from nightrun.data.chat.forms import ALL_FIELDS, FIELDS, conversation_in, is_a_form, refuse_preferences
+from nightrun.data.chat.turns import Conversation
+from nightrun.data.chat.values import is_missing
 from nightrun.data.reading import InputFile, read_documents, reading
-from nightrun.data.reading.record import BadRecord, folded, skip_or_refuse
+from nightrun.data.reading.record import BadRecord, Record, folded, skip_or_refuse
 from nightrun.data.reading.records import opened
 from nightrun.errors import InputError
 
@@ -23,9 +25,9 @@ def reading_of(files: Sequence[InputFile], form: Form, field: str | None) -> Rea
     if form != "auto" or field is not None:
         return "chat" if form == "chat" else "text"
     with reading(files[0]):
-        names = _names_up_to_a_chat_record(files[0])
-        if not names:
-            return "text"
+        names, filled, is_chat = _names_up_to_a_chat_record(files[0])
+        if not is_chat:  # if each record has a null for its prompt or its answer, reading it as chat says so
+            return "chat" if is_a_form(names) and "text" not in names and not filled.isdisjoint(FIELDS) else "text"
         if "text" in names or _reads_as_text(files[0]):
             raise InputError(
                 f"{files[0].location} has the fields of chat data, and reads as plain text too. Set the source's "
@@ -34,18 +36,28 @@ def reading_of(files: Sequence[InputFile], form: Form, field: str | None) -> Rea
         return "chat"
 
 
-def _names_up_to_a_chat_record(file: InputFile) -> set[str]:
-    """Empty if there is no such record near the start."""
+def _names_up_to_a_chat_record(file: InputFile) -> tuple[set[str], set[str], bool]:
+    """The names of the first records' fields, those that are not null, and whether one of them is chat data."""
     names: set[str] = set()
-    if file.format == "mds":
-        return names
-    with suppress(InputError), opened(file, [*FIELDS, "text"]) as content:  # reading it in earnest names any fault
-        for record in islice(content.records or (), _RECORDS_LOOKED_AT):
-            if isinstance(record.content, dict):
-                names.update(map(folded, record.content))
-                if has_a_form(record.content):
-                    return names
-    return set()
+    filled: set[str] = set()
+    for record in _first_records(file):
+        if isinstance(record.content, dict):
+            fields = {folded(key): value for key, value in record.content.items() if not is_missing(value)}
+            names.update(map(folded, record.content))
+            filled.update(fields)
+            try:
+                refuse_preferences(fields)
+            except BadRecord as problem:
+                raise InputError(f"{record.place(file.location)}: {problem}") from None
+            if is_a_form(set(fields)):
+                return names, filled, True
+    return names, filled, False
+
+
+def _first_records(file: InputFile) -> Iterator[Record]:
+    if file.format != "mds":
+        with suppress(InputError), opened(file, [*FIELDS, "text"]) as content:  # reading it in earnest names any fault
+            yield from islice(content.records or (), _RECORDS_LOOKED_AT)
 
 
 def _reads_as_text(file: InputFile) -> bool:
@@ -74,18 +86,34 @@ def read_conversations(
 ) -> Iterator[Conversation]:
     if file.format == "mds":
         raise InputError(f"{file.location} is an MDS folder, and this source is chat data. {_APART}")
-    with opened(file, FIELDS) as content:
-        if content.records is None:
-            raise InputError(f"{file.location} is plain text, and this source is chat data. {_APART}")
-        for record in content.records:
+    with _records_of(file) as (records, bytes_read):
+        for record in records:
             place = record.place(file.location)
             try:
                 if isinstance(record.content, BadRecord):
                     raise record.content
-                conversation = conversation_in(record.content, place)
+                conversation = conversation_in(record.content, place, columnar=record.unit == "row")
             except BadRecord as problem:
                 skip_or_refuse(f"{place}: {problem}", on_bad_record)
                 continue
             if on_bytes:
-                on_bytes(content.bytes_read())
+                on_bytes(bytes_read())
             yield conversation
+
+
+@contextmanager
+def _records_of(file: InputFile) -> Iterator[tuple[Iterator[Record], Callable[[], int]]]:
+    """Parquet and Arrow give only the columns that are asked for, so they are asked for all that a record can use.
+
+    In other formats the names tell a record from what is around it, where `train` or `documents` may be a wrapper.
+    """
+    if file.format not in ("parquet", "arrow"):
+        with opened(file, FIELDS) as content:
+            if content.records is None:
+                raise InputError(f"{file.location} is plain text, and this source is chat data. {_APART}")
+            first = list(islice(content.records, 1))
+            if not first or first[0].unit != "row":
+                yield chain(first, content.records), content.bytes_read
+                return
+    with opened(file, ALL_FIELDS) as content:
+        yield content.records or iter(()), content.bytes_read

@@ -1,185 +1,224 @@
-"""The forms in which people keep instruction and chat data, each read as a list of messages."""
+"""The forms in which people keep instruction and chat data, each read as a conversation."""
 
-import ast
-import json
-import math
-import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from nightrun.data.chat.messages import MEDIA, answer, listed_turns
+from nightrun.data.chat.tools import tools_in, without_foreign_nulls
+from nightrun.data.chat.turns import MAX_CHARACTERS, MAX_MESSAGES, REASONING_KEYS, Conversation, Turn
+from nightrun.data.chat.values import (
+    REPAIR,
+    as_before_columns,
+    as_flag,
+    as_list,
+    as_objects,
+    as_text,
+    is_missing,
+    parsed,
+    plain,
+)
 from nightrun.data.chat_template import well_formed
-from nightrun.data.reading.json_records import nests_too_deep
-from nightrun.data.reading.record import MAX_NESTING, BadRecord, folded
-
-MAX_MESSAGES = 1000  # a template is rendered once for each answer, with all that came before it
-MAX_CHARACTERS = 2**24
+from nightrun.data.reading.record import BadRecord, folded
 
 _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt")
 _ANSWERS = ("response", "completion", "output")
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
+_PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+)
+_VERDICTS = ("label", "kto_tag", "train", "weight")
+
+# The fields by which a file is known for chat data, and then all that are read.
 FIELDS = ("prompt", "instruction", *_TURNS, *_ANSWERS, *_CONTEXTS, *_SYSTEMS, "history", "tools")
+FIELDS += tuple(name for pair in _PREFERENCES for name in pair)
+ALL_FIELDS = (*FIELDS, *REASONING_KEYS, *_VERDICTS, *MEDIA, "loss_mask", "functions", "tool_calls", "documents")
+ALL_FIELDS += ("chat_template_kwargs",)
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "function_response", "observation", "ipython"), "tool"),
-}
-_FOR_TEMPLATES = ("name", "tool_calls", "tool_call_id", "reasoning_content", "thinking")
-_REPAIR = "Repair or remove the record."
+_KNOWN = frozenset(ALL_FIELDS)
+_REASONING_SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")
+_SET_BY_US = ("self", "messages", "prompt", "add_generation_prompt")
 
 
-class Turn(NamedTuple):
-    message: dict[str, Any]
-    trained: bool
-
-
-class Conversation(NamedTuple):
-    place: str
-    turns: list[Turn]
-    """Up to the last that is trained on. None are left if there is no such turn."""
-    tools: Any
-
-    @property
-    def text(self) -> str:
-        """What cleaning judges, and what a tokenizer is trained on."""
-        return "\n\n".join(turn.message["content"] for turn in self.turns)
-
-
-def has_a_form(record: dict[str, Any]) -> bool:
-    names = {folded(key) for key, value in record.items() if value is not None}
+def is_a_form(names: set[str]) -> bool:
     return not names.isdisjoint(_TURNS) or not (names.isdisjoint(_PROMPTS) or names.isdisjoint(_ANSWERS))
 
 
-def conversation_in(record: dict[str, Any], place: str) -> Conversation:
-    fields = _known_fields(record)
+def refuse_preferences(fields: dict[str, Any]) -> None:
+    for good, bad in _PREFERENCES:
+        if all(isinstance(fields.get(name), str | list | dict) for name in (good, bad)) and fields[good]:
+            raise BadRecord(
+                f"it is preference data, with {good!r} and {bad!r} answers, which nightrun does not train on. To learn "
+                f"the better answers alone, save them as 'messages' or as 'prompt' and 'response', without {bad!r}."
+            )
+
+
+def conversation_in(record: dict[str, Any], place: str, *, columnar: bool = False) -> Conversation:
+    """`columnar` says that the record is a row of Parquet or Arrow."""
+    fields = _known_fields(record, columnar)
+    refuse_preferences(fields)
+    if media := next((name for name in MEDIA if fields.get(name)), None):
+        raise BadRecord(f"it has {media!r}, and only text is trained on. Remove that field, or the record.")
+    variables = _variables(fields)
+    offers = [(name, given[name]) for given in (fields, variables) for name in ("tools", "functions") if name in given]
     listed = _chosen(fields, _TURNS)
     if listed and (fields[listed] != "" or not _chosen(fields, _PROMPTS)):
-        turns = _listed_turns(fields[listed], listed)
+        turns = _listed(fields, listed, offers)
     else:
-        turns = list(_pair(fields, record))
-    system = _chosen(fields, _SYSTEMS)
-    if system and (text := _text(fields[system], system)).strip() and not _starts_with_system(turns):
-        turns.insert(0, _turn("system", text))
-    if len(turns) > MAX_MESSAGES or sum(len(turn.message["content"]) for turn in turns) > MAX_CHARACTERS:
+        turns = list(_pair(fields, record, offers))
+    turns = _with_last_answer(_with_system([*_history(fields), *turns], fields), fields)
+    _refuse_stray_context(turns, fields)
+    tools: list[Any] = []
+    for name, offer in offers:
+        tools += [tool for tool in tools_in(offer, name) if tool not in tools]
+    if len(turns) > MAX_MESSAGES or sum(len(text) for turn in turns for text in turn.texts) > MAX_CHARACTERS:
         raise BadRecord(f"it has more than {MAX_MESSAGES:,} messages or {MAX_CHARACTERS:,} characters. Split it.")
-    if turns:  # an answer to nothing teaches nothing, and templates take no empty conversation
+    turns = [] if _is_marked_bad(fields) else without_foreign_nulls(turns, tools)
+    if turns and turns[0].trained:  # an answer to nothing teaches nothing, and templates take no empty conversation
         turns[0] = turns[0]._replace(trained=False)
     while turns and not turns[-1].trained:
         turns.pop()
-    return Conversation(well_formed(place), turns, _plain(_list(fields.get("tools", []), "tools")) or None)
+    variables = {name: value for name, value in variables.items() if name not in ("tools", "functions")}
+    return Conversation(well_formed(place), turns, tools or None, variables)
 
 
-def _known_fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Null is how a table writes a field that a record lacks, and NaN is how pandas does."""
+def _known_fields(record: dict[str, Any], columnar: bool) -> dict[str, Any]:
     fields = {}
     for key, value in record.items():
-        if (name := folded(key)) in FIELDS and value is not None and not (type(value) is float and math.isnan(value)):
+        if (name := folded(key)) in _KNOWN and not is_missing(value):
             if name in fields:
                 raise BadRecord(f"several fields are named {name!r}. Rename all but one.")
-            fields[name] = value
+            fields[name] = as_before_columns(value) if columnar and isinstance(value, list | dict) else value
     return fields
 
 
 def _chosen(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    """The first that is filled, or else the first that is there."""
+    """The first that is filled, or else the first that is there. Another must be a copy, or a formatted prompt."""
     present = [name for name in names if name in fields]
-    return next((name for name in present if fields[name] != ""), present[0] if present else None)
+    first, *others = [name for name in present if fields[name] != ""] or present[:1] or [None]
+    for other in others:
+        one, two = (str(fields[name]).strip() for name in (first or "", other or ""))
+        if names is not _TURNS and two not in one and not (names is _PROMPTS and one in two):
+            raise BadRecord(f"its {first!r} and {other!r} differ, and only one can be used. Remove or rename one.")
+    return first
 
 
-def _pair(fields: dict[str, Any], record: dict[str, Any]) -> Iterator[Turn]:
-    prompt, answer = _chosen(fields, _PROMPTS), _chosen(fields, _ANSWERS)
-    if not prompt or not answer:
-        has = ", ".join([repr(key[:40]) for key, value in record.items() if value is not None][:12]) or "no fields"
-        lacks = _ANSWERS if prompt else _PROMPTS if answer else ("messages", "conversations", *_PROMPTS)
-        raise BadRecord(f"there is no field {' or '.join(map(repr, lacks))}; the record has {has}. {_REPAIR}")
-    for pair in _list(fields.get("history", []), "history"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise BadRecord(f"'history' must be a list of [prompt, response] pairs. {_REPAIR}")
-        yield from (_turn("user", _text(pair[0], "history")), _turn("assistant", _text(pair[1], "history")))
-    if isinstance(fields[prompt], list):
-        yield from (turn._replace(trained=False) for turn in _listed_turns(fields[prompt], prompt))
-    else:
-        parts = [_text(fields[name], name) for name in (prompt, *_CONTEXTS) if name in fields]
-        yield _turn("user", "\n\n".join(part for part in parts if part.strip()))
-    if isinstance(fields[answer], list):
-        yield from _listed_turns(fields[answer], answer)
-    else:
-        yield _turn("assistant", _text(fields[answer], answer))
-
-
-def _listed_turns(value: Any, name: str) -> list[Turn]:
-    turns = []
-    for number, given in enumerate(_list(value, name)[: MAX_MESSAGES + 1], 1):
-        where = f"message {number} of {name!r}"
-        if not isinstance(given, dict):
-            raise BadRecord(f'{where} is not an object such as {{"role": "user", "content": "..."}}. {_REPAIR}')
-        message = {folded(str(key)): each for key, each in given.items() if each is not None}
-        speaker, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-        if not isinstance(speaker, str) or folded(speaker) not in _ROLES:
-            has = "no 'role' or 'from'" if speaker is None else f"the role {str(speaker)[:40]!r}"
-            raise BadRecord(f"{where} has {has}. The roles are system, user (human), assistant (gpt) and tool.")
-        extras = {key: _plain(message[key]) for key in _FOR_TEMPLATES if message.get(key)}
-        if content is None and "tool_calls" not in extras:
-            raise BadRecord(f"{where} has no 'content' or 'value'. {_REPAIR}")
-        turn = _turn(_ROLES[folded(speaker)], _content("" if content is None else content, where), **extras)
-        turns.append(turn._replace(trained=False) if message.get("weight") == 0 else turn)
+def _listed(fields: dict[str, Any], name: str, offers: list[Any]) -> list[Turn]:
+    turns = listed_turns(fields[name], name, offers)
+    if fields.get("loss_mask", "") != "":
+        flags = [as_flag(each) for each in as_list(fields["loss_mask"], "loss_mask")]
+        if len(flags) != len(turns) or None in flags:
+            raise BadRecord(f"its 'loss_mask' is not a 0 or 1 for each message. {REPAIR}")
+        turns = [turn if flag else turn._replace(trained=False) for turn, flag in zip(turns, flags, strict=True)]
+    reply = _chosen(fields, _ANSWERS) if turns and turns[-1].role != "assistant" else None
+    if reply and fields[reply] not in ["", *(turn.content for turn in turns if turn.role == "assistant")]:
+        return [*(turn._replace(trained=False) for turn in turns), *_reply(fields, reply, offers)]
     return turns
 
 
-def _turn(role: str, content: str, **extras: Any) -> Turn:
-    trained = role == "assistant" and (bool(content.strip()) or "tool_calls" in extras)
-    return Turn({"role": role, "content": content, **extras}, trained)
+def _pair(fields: dict[str, Any], record: dict[str, Any], offers: list[Any]) -> Iterator[Turn]:
+    prompt, reply = _chosen(fields, _PROMPTS), _chosen(fields, _ANSWERS)
+    if not prompt or not reply:
+        lacks = _ANSWERS if prompt else _PROMPTS if reply else ("messages", "conversations", *_PROMPTS)
+        if null := next((key for key in record if folded(key) in lacks), None):
+            raise BadRecord(f"the field {null!r} is null. Fill it in, or remove the record.")
+        has = ", ".join([repr(key[:40]) for key, value in record.items() if value is not None][:12]) or "no fields"
+        raise BadRecord(f"there is no field {' or '.join(map(repr, lacks))}; the record has {has}. {REPAIR}")
+    if _holds_messages(fields[prompt]):
+        yield from (turn._replace(trained=False) for turn in listed_turns(fields[prompt], prompt, offers))
+    else:
+        parts = [as_text(fields[name], name) for name in (prompt, *_CONTEXTS) if name in fields]
+        yield Turn("user", "\n\n".join(part for part in parts if part.strip()))
+    yield from _reply(fields, reply, offers, listed=_holds_messages(fields[prompt]))
 
 
-def _starts_with_system(turns: list[Turn]) -> bool:
-    return bool(turns) and turns[0].message["role"] == "system"
+def _holds_messages(value: Any) -> bool:
+    """Whether it is a list of messages, which in a table's cell is written as JSON or as Python."""
+    if isinstance(value, str) and value.startswith("[") and "role" in value and isinstance(cell := parsed(value), list):
+        return all(isinstance(each, dict) and "role" in each for each in cell)
+    return isinstance(value, list)
 
 
-def _content(content: Any, where: str) -> str:
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if any(type(text) not in (str, int, float) for text in texts):
-        raise BadRecord(f"{where} holds something other than text. {_REPAIR}")
-    return well_formed("".join(map(str, texts)))
+def _reply(fields: dict[str, Any], name: str, offers: list[Any], *, listed: bool = False) -> list[Turn]:
+    if isinstance(fields[name], list) or (listed and _holds_messages(fields[name])):
+        return listed_turns(fields[name], name, offers)
+    return [answer(as_text(fields[name], name))]
 
 
-def _text(value: Any, name: str) -> str:
-    if type(value) not in (str, int, float):
-        raise BadRecord(f"the field {name!r} does not hold a string. {_REPAIR}")
-    return well_formed(str(value))
+def _history(fields: dict[str, Any]) -> Iterator[Turn]:
+    for pair in as_list(fields.get("history", []), "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRecord(f"'history' must be a list of [prompt, response] pairs. {REPAIR}")
+        yield from (Turn("user", as_text(pair[0], "history")), answer(as_text(pair[1], "history")))
 
 
-def _list(value: Any, name: str) -> list[Any]:
-    if isinstance(value, str):
-        value = _parsed(value) if value.strip() else []
-    columns = list(value.values()) if isinstance(value, dict) else []
-    if columns and all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns):
-        value = [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]  # as `datasets` stores one
-    if not isinstance(value, list):
-        raise BadRecord(f"the field {name!r} does not hold a list, or a list written as JSON. {_REPAIR}")
-    return value
+def _with_system(turns: list[Turn], fields: dict[str, Any]) -> list[Turn]:
+    if not (name := _chosen(fields, _SYSTEMS)) or not (text := as_text(fields[name], name)).strip():
+        return turns
+    if not turns or turns[0].role not in ("system", "developer"):
+        return [Turn("system", text), *turns]
+    if not turns[0].content.strip():
+        return [turns[0]._replace(content=text), *turns[1:]]
+    if text.strip() not in turns[0].content:
+        raise BadRecord(f"its {name!r} differs from the system message that its messages start with. Keep one.")
+    return turns
 
 
-def _parsed(cell: str) -> Any:
-    """A table's cell holds a list as JSON or, if pandas wrote it, as Python."""
-    if len(cell) > MAX_CHARACTERS:
-        raise BadRecord(f"it has more than {MAX_CHARACTERS:,} characters. Split it.")
-    try:
-        try:
-            value = json.loads(cell, strict=False)
-        except ValueError:
-            with warnings.catch_warnings(action="ignore"):
-                value = ast.literal_eval(cell.strip())
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-    if isinstance(value, dict | list) and nests_too_deep(value):
-        raise BadRecord(f"it nests more than {MAX_NESTING} levels deep. Flatten the record.")
-    return value
+def _with_last_answer(turns: list[Turn], fields: dict[str, Any]) -> list[Turn]:
+    """Reasoning and tool calls beside the messages are those of the last answer."""
+    last = next((number for number in reversed(range(len(turns))) if turns[number].role == "assistant"), None)
+    if last is None or fields.keys().isdisjoint((*REASONING_KEYS, "tool_calls")):
+        return turns
+    turn = turns[last]
+    for name in REASONING_KEYS:
+        given = fields.get(name, False)
+        # Some datasets say there only whether, or how hard, the model was asked to reason.
+        if isinstance(given, bool) or folded(trace := as_text(given, name)) in ("", *_REASONING_SWITCHES):
+            continue
+        if trace.strip() not in turn.reasoning and not (len(trace.split()) > 1 and trace.strip() in turn.content):
+            if turn.reasoning:
+                raise BadRecord(f"its {name!r} differs from the reasoning that its last answer has. Keep one.")
+            turn = turn._replace(reasoning=trace)
+    if fields.get("tool_calls") and not any(each.calls for each in turns):
+        message = {"role": "assistant", "content": "", "tool_calls": fields["tool_calls"]}
+        turn = turn._replace(calls=listed_turns([message], "tool_calls", [])[0].calls)
+    was_empty = not "".join(turns[last].texts).strip()
+    turn = turn._replace(trained=bool("".join(turn.texts).strip())) if was_empty else turn
+    return [*turns[:last], turn, *turns[last + 1 :]]
 
 
-def _plain(value: Any) -> Any:
-    """Only JSON's types, whatever the file's format."""
-    return json.loads(json.dumps(value, default=str, skipkeys=True))
+def _refuse_stray_context(turns: list[Turn], fields: dict[str, Any]) -> None:
+    for name in _CONTEXTS:
+        given = fields.get(name) or ""
+        texts = [str(each).strip() for each in (given if isinstance(given, list) else [given])]
+        if not all(any(well_formed(text) in turn.content for turn in turns) for text in texts if text):
+            raise BadRecord(f"its {name!r} is in none of its messages. Put it into one, or remove that field.")
+
+
+def _variables(fields: dict[str, Any]) -> dict[str, Any]:
+    variables = {}
+    if given := fields.get("chat_template_kwargs"):
+        given = parsed(given) if isinstance(given, str) else given
+        if not isinstance(given, dict):
+            raise BadRecord(f"the field 'chat_template_kwargs' does not hold an object. {REPAIR}")
+        variables = {name: value for name, value in plain(given).items() if value is not None}
+        if reserved := next((name for name in _SET_BY_US if name in variables), None):
+            raise BadRecord(f"its 'chat_template_kwargs' set {reserved!r}, which a record cannot. Remove that key.")
+    if fields.get("documents") and (documents := plain(as_objects(fields["documents"], "documents"))):
+        variables["documents"] = [each if isinstance(each, dict) else {"text": each} for each in documents]
+    return variables
+
+
+def _is_marked_bad(fields: dict[str, Any]) -> bool:
+    """KTO's `label` says whether the answer is a good one, but in other data it is a class."""
+    label = folded(str(fields.get("label", "")))
+    if label in ("0", "0.0", "-1", "no", "bad"):
+        raise BadRecord(
+            f"its 'label' is {label}, which may mark a bad answer or be a class. Write true or false there if it says "
+            "whether to train on the answer, or else rename the field."
+        )
+    others = (as_flag(fields[name]) for name in _VERDICTS[1:] if name in fields)
+    return label in ("false", "undesirable", "rejected") or False in others

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nightrun.data.chat.marks import LAST, TRAINED
 from nightrun.data.checked_files import read_checked, write_checked
-from nightrun.data.corpus import PreparedSource
+from nightrun.data.corpus import LongExamples, PreparedSource
 from nightrun.data.tokenizer import Ids
 
 FORMAT = 2
@@ -30,7 +30,7 @@ class Counts(NamedTuple):
     validation: int
     examples: int
     cut: int  # of the examples, those that lost their end
-    dropped: int  # beside them, those with no target within `seq_len`
+    dropped: int  # beside them, those that are too long or, if such are cut, have no target within `seq_len`
     first_dropped: int  # its number in the source, from 1
     longest: int  # before any cut
     tokens: int
@@ -51,11 +51,22 @@ class Rows(NamedTuple):
         return zip(self.starts[own].tolist(), self.lengths[own].tolist(), strict=True)
 
 
-def open_rows(path: Path, source: PreparedSource, read: Read, *, seq_len: int, holdout: float, pack: bool) -> Rows:
+def open_rows(
+    path: Path,
+    source: PreparedSource,
+    read: Read,
+    *,
+    seq_len: int,
+    holdout: float,
+    pack: bool,
+    long_examples: LongExamples,
+) -> Rows:
     """From `path`, or else from one pass over the source."""
     if rows := _load(path):
         return rows
     starts, lengths, targets = _measure(source, read, seq_len)
+    if long_examples == "drop":
+        targets[lengths > seq_len + 1] = 0
     kept, dropped = np.flatnonzero(targets), np.flatnonzero(targets == 0)
     slots = np.minimum(lengths, seq_len)
     # Not one at the least, as for plain text: each example of a small file may be a fact that is to be learned.

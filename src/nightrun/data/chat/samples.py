@@ -1,5 +1,7 @@
 """A chat source's samples: made ready before the run, and read by number."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,17 +15,27 @@ from nightrun.data.preparing.recipe import digest_of
 from nightrun.data.shard_reader import ShardReader
 from nightrun.errors import InputError
 
+MOST_DROPPED = 0.05  # of a source's examples; a single one never stops a run
+
 
 def pack_source(source: PreparedSource, config: DataConfig) -> Packing:
-    seq_len, holdout, pack = chosen(config.seq_len), config.holdout, config.pack
-    path = cache_folder(config.cache_dir) / f"{digest_of(FORMAT, source.digest, seq_len, holdout, pack)}.rows"
-    counts = open_rows(path, source, ShardReader(config).read_into, seq_len=seq_len, holdout=holdout, pack=pack).counts
+    seq_len = chosen(config.seq_len)
+    settings: dict[str, Any] = {"seq_len": seq_len, **config.model_dump(include={"holdout", "pack", "long_examples"})}
+    path = cache_folder(config.cache_dir) / f"{digest_of(FORMAT, source.digest, sorted(settings.items()))}.rows"
+    counts = open_rows(path, source, ShardReader(config).read_into, **settings).counts
+    total = counts.examples + counts.dropped
+    if config.long_examples == "drop" and (not counts.examples or counts.dropped > max(1, MOST_DROPPED * total)):
+        raise InputError(
+            f"{counts.dropped:,} of its {total:,} examples are longer than data.seq_len ({seq_len:,}), which is too "
+            f"many to leave out (the first is number {counts.first_dropped:,}). Raise data.seq_len; the longest "
+            f"has {counts.longest:,} tokens. Or remove them, or set `data.long_examples: cut` to train on their starts."
+        )
     if not counts.examples:
         raise InputError(
             f"No target is left to train on: in each of its examples ({counts.dropped:,}) the first answer starts "
             f"after data.seq_len ({seq_len:,}) tokens. Raise data.seq_len; the longest example has {counts.longest:,}."
         )
-    return Packing(path=str(path), seq_len=seq_len, holdout=holdout, pack=pack, **counts._asdict())
+    return Packing(path=str(path), **settings, **counts._asdict())
 
 
 def read_sample(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from nightrun.data.chat.files import pointing_out_chat, read_conversations
-from nightrun.data.chat.forms import Conversation
+from nightrun.data.chat.turns import Conversation
 from nightrun.data.packing import Piece, pieces_of
 from nightrun.data.preparing.plan import Share
 from nightrun.data.preparing.recipe import Recipe
