@@ -104,7 +104,7 @@ CANNOT = {
 @pytest.mark.parametrize("habit", HABITS)
 def test_no_part_is_lost_and_each_answer_follows_its_inference_prompt(under, habit):
     tokenizer, chance, refusals = under(habit), random.Random(habit), []
-    encoder = ChatEncoder(tokenizer)
+    encoder, ends = ChatEncoder(tokenizer), tokenizer.turn_end_ids
     for _ in range(40):
         record, context, answers = random_record(chance)
         conversation = conversation_in(record, "here")
@@ -126,7 +126,7 @@ def test_no_part_is_lost_and_each_answer_follows_its_inference_prompt(under, hab
             prompt = tokenizer.render_chat(messages[:place], prompt=True, tools=record.get("tools"))
             assert ids[:start] == tokenizer.encode_rendered([prompt])[0], record
             assert Counter(re.findall(r"w\d+x", tokenizer.decode(ids[start:end]))) == Counter(words), record
-            assert [token in tokenizer.turn_end_ids for token in ids[start:end]] == [False] * (end - start - 1) + [True]
+            assert [token in ends for token in ids[start:end]] == [False] * (end - start - 1) + [True]
         assert set(context) <= set(re.findall(r"w\d+x", tokenizer.decode(bare(marked).tolist()))), record
     assert bool(refusals) == (habit in CANNOT) and len(refusals) < 30
 
@@ -217,6 +217,12 @@ def test_every_form_of_a_tool_call_gives_the_same_example(under):
         expected = examples_of({"tools": [TOOL], "messages": [ask, calling(CALL), result, reply]}, under(habit))
         assert expected[0]["trained"][0].endswith('CALL tide {"port": "Oban"}<|e|>')
         assert [examples_of(record, under(habit)) for record in records] == [expected] * len(records)
+
+
+def test_a_single_call_is_ended_as_several_are_if_the_template_forgets_to(under):
+    template = HABITS["plain"].replace("{% endfor %}<|e|>", "{% endfor %}{{ '<|e|>' if m.tool_calls | length != 1 }}")
+    record = {"messages": [*talk("a"), calling(CALL), said("tool", "6"), said("assistant", "b")]}
+    assert trained(record, under(template)) == [[' CALL tide {"port": "Oban"}<|e|>'], ["b<|e|>"]]
 
 
 def test_a_conversation_with_tools_gets_the_tool_template(under):

@@ -24,7 +24,7 @@ class TurnEnds(NamedTuple):
     after_answer: str = ""
     """What must follow the last answer, under a template that leaves its end to the heading of the next message."""
     after_call: str = ""
-    """The same, for an answer that calls a tool."""
+    """What must follow a last answer that calls a tool, if the template does not end it."""
 
 
 def turn_end_ids(tokenizer: "Tokenizer") -> list[int]:
@@ -52,13 +52,16 @@ def turn_ends(tokenizer: "Tokenizer") -> TurnEnds:
 
     last = _between(_rendered(tokenizer, [_ANSWER]), "Ansvar")
     earlier = _between(_rendered(tokenizer, [_ANSWER, _NEXT]), "Ansvar", "Nexxt")
-    call, answered_call = _after_calls(tokenizer)
+    # Two calls come first, so that a token that only closes one call is not taken for the end of the turn.
+    single = _after_calls(tokenizer, 1)
+    call, answered_call = _after_calls(tokenizer, 2) or single or ("", "")
     if ends := [found[0] for found in tokens_in(last)[:1]]:
         ends += [found[0] for found in tokens_in(earlier)[:1] if found[0] not in inner]
         closing = tokens_in(call.rstrip())
         if closing and {*ends, tokenizer.end_token}.isdisjoint(found[0] for found in closing):
             ends += [found[0] for found in closing[-1:] if found.end() == len(call.rstrip()) and found[0] not in inner]
-        after_answer = after_call = ""
+        # DeepSeek-R1-Distill's template ends several calls, and forgets to end a single one.
+        after_answer, after_call = "", call[len(single[0]) :] if single and call.startswith(single[0]) else ""
     else:
         ends, after_answer = first_of_next(last, earlier)
         call_ends, after_call = first_of_next(call, answered_call) if ends else ([], "")
@@ -66,22 +69,19 @@ def turn_ends(tokenizer: "Tokenizer") -> TurnEnds:
     return TurnEnds(list(dict.fromkeys([*map(ids.__getitem__, ends), tokenizer.end_id])), after_answer, after_call)
 
 
-def _after_calls(tokenizer: "Tokenizer") -> tuple[str, str]:
-    """What follows the arguments of a call: at the end of a conversation, and up to the tool's result.
-
-    Two calls are tried first, so that a token that only closes one call is not taken for the end of the turn.
-    """
+def _after_calls(tokenizer: "Tokenizer", count: int) -> tuple[str, str] | None:
+    """What follows the arguments of the last call: at the end of a conversation, and up to the tool's result."""
     if "tool_calls" not in tokenizer.template_for([TOOL]):
-        return "", ""
+        return None
     arguments = {"word": "Ansvar"}
-    for count, written, content in product((2, 1), (arguments, json.dumps(arguments)), ("", None)):
+    for written, content in product((arguments, json.dumps(arguments)), ("", None)):
         function = {"name": "look", "arguments": written}
         calls = [{"id": f"call0000{n}", "type": "function", "function": function, **function} for n in range(count)]
         calling = {"role": "assistant", "content": content, "tool_calls": calls}
         if "Ansvar" in (alone := _rendered(tokenizer, [calling], [TOOL])):
             followed = _rendered(tokenizer, [calling, _RESULT], [TOOL])
             return _between(alone, "Ansvar"), _between(followed, "Ansvar", "Nexxt")
-    return "", ""
+    return None
 
 
 def _rendered(tokenizer: "Tokenizer", after_question: list[Message], tools: Any = None) -> str:

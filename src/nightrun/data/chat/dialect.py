@@ -220,7 +220,8 @@ def _linked(turns: Sequence[Turn], short_ids: bool) -> Iterator[Turn]:
     waiting: list[tuple[Any, str, str]] = []  # of each call: the record's id, the id that is used, and the name
     for number, turn in enumerate(turns):
         if turn.calls:
-            waiting, calls = [], []
+            waiting.clear()
+            calls: list[Call] = []
             for call in turn.calls:
                 own = (call.given or {}).get("id")
                 waiting.append((own, _call_id(own, [number, len(calls), call.arguments_text], short_ids), call.name))

@@ -31,12 +31,12 @@ _PREFERENCES = (
     ("response_chosen", "response_rejected"),
 )
 _VERDICTS = ("label", "kto_tag", "train", "weight")
+_OTHERS = ("loss_mask", "functions", "tool_calls", "documents", "chat_template_kwargs")
 
 # The fields by which a file is known for chat data, and then all that are read.
-FIELDS = ("prompt", "instruction", *_TURNS, *_ANSWERS, *_CONTEXTS, *_SYSTEMS, "history", "tools")
+FIELDS: tuple[str, ...] = ("prompt", "instruction", *_TURNS, *_ANSWERS, *_CONTEXTS, *_SYSTEMS, "history", "tools")
 FIELDS += tuple(name for pair in _PREFERENCES for name in pair)
-ALL_FIELDS = (*FIELDS, *REASONING_KEYS, *_VERDICTS, *MEDIA, "loss_mask", "functions", "tool_calls", "documents")
-ALL_FIELDS += ("chat_template_kwargs",)
+ALL_FIELDS = (*FIELDS, *REASONING_KEYS, *_VERDICTS, *MEDIA, *_OTHERS)
 
 _KNOWN = frozenset(ALL_FIELDS)
 _REASONING_SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")
@@ -97,10 +97,11 @@ def _known_fields(record: dict[str, Any], columnar: bool) -> dict[str, Any]:
 
 def _chosen(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     """The first that is filled, or else the first that is there. Another must be a copy, or a formatted prompt."""
-    present = [name for name in names if name in fields]
-    first, *others = [name for name in present if fields[name] != ""] or present[:1] or [None]
+    if not (present := [name for name in names if name in fields]):
+        return None
+    first, *others = [name for name in present if fields[name] != ""] or present[:1]
     for other in others:
-        one, two = (str(fields[name]).strip() for name in (first or "", other or ""))
+        one, two = (str(fields[name]).strip() for name in (first, other))
         if names is not _TURNS and two not in one and not (names is _PROMPTS and one in two):
             raise BadRecord(f"its {first!r} and {other!r} differ, and only one can be used. Remove or rename one.")
     return first

@@ -64,7 +64,8 @@ def _without_null_properties(schema: Any) -> Any:
 
 def parameters_of(tool: Any) -> dict[str, Any] | None:
     """None if the definition does not list them."""
-    schema = function.get("parameters") if isinstance(function := function_of(tool), dict) else None
+    function = function_of(tool)
+    schema = function.get("parameters") if isinstance(function, dict) else None
     properties = schema.get("properties") if isinstance(schema, dict) else None
     return properties if isinstance(properties, dict) else None
 
