@@ -45,7 +45,7 @@ def as_parquet(records):
 
 FILES = {
     "a.jsonl": jsonl,
-    "a.jsonl.gz": lambda records: gzip.compress(jsonl(records).replace("\n", "\r\n").encode("utf-16")),
+    "a.jsonl.gz": lambda records: gzip.compress(jsonl(records).replace("\n", "\r\n").encode("utf-8-sig")),
     "a.json": lambda records: json.dumps(records, indent=2),
     "wrapped.json": lambda records: json.dumps({"data": records}),
     "a.csv": as_csv,
