@@ -97,7 +97,7 @@ def test_a_stalled_upload_holds_up_no_step_and_latest_names_only_whole_checkpoin
     (only,) = bucket.latest().checkpoints
     assert bucket.download(only, tmp_path / "fetched") is None
     Checkpoint(tmp_path / "fetched", 60).verify()
-    assert {key.split("/")[1] for key in s3.keys("run/")} == {only.folder, "latest.json"}
+    assert {key.split("/")[1] for key in s3.keys("run/")} == {only.folder, "latest.json", "tokenizer"}
     borrowed = new_run(checkpoint={"remote": f"{s3.url}/run"}, optimizer={"lr": 1e-4})
     assert "holds another run" in borrowed.train(expect=2).text
 
