@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nightrun.errors import InputError
+from nightrun.privacy import holds_credentials
 
 
 def sync(path: Path) -> None:
@@ -18,10 +19,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) -> None:
-    """Readers see the old content or the new, never a part. `durable` also survives a power cut."""
+def write_atomically(path: Path, content: str | bytes, *, durable: bool = True, private: bool = False) -> None:
+    """Readers see the old content or the new, never a part. `durable` also survives a power cut.
+
+    A `private` file can be read by its owner alone, from its first byte on.
+    """
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        if private:
+            temporary.unlink(missing_ok=True)
+            temporary.touch(0o600)
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
         if durable:
             sync(temporary)
@@ -33,8 +40,17 @@ def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) 
         sync(path.parent)
 
 
+def write_config(path: Path, text: str) -> None:
+    """Writes a file that holds a run's config, which is private if a source's URL has a signature or a password."""
+    write_atomically(path, text, private=holds_credentials(text))
+
+
+def versioned(version: int, content: dict[str, Any]) -> str:
+    return json.dumps({"format": version, **content}, indent=1) + "\n"
+
+
 def write_versioned(path: Path, version: int, content: dict[str, Any], *, durable: bool = True) -> None:
-    write_atomically(path, json.dumps({"format": version, **content}, indent=1) + "\n", durable=durable)
+    write_atomically(path, versioned(version, content), durable=durable)
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

@@ -14,6 +14,10 @@ def without_credentials(text: str) -> str:
     return _URL_QUERY.sub(r"\1***", _USER_INFO.sub("://***@", text)) if "://" in text else text
 
 
+def holds_credentials(text: str) -> bool:
+    return without_credentials(text) != text
+
+
 def shareable(value: Any) -> Any:
     """JSON, with each text in it `without_credentials`."""
     if isinstance(value, dict):

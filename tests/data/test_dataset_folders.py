@@ -142,6 +142,10 @@ def test_files_and_globs_stay_as_they_are_named(folder):
     assert find_source([path, f"{path}/test.jsonl"]).left_out == []
 
 
+def test_a_split_is_known_in_any_case_of_letters(folder):
+    assert texts(folder("Train.csv TEST.csv")) == ["Train.csv"]
+
+
 def test_what_is_left_out_is_said(folder, prepare):
     source = prepare(folder("train.jsonl val.jsonl test.jsonl extra.jsonl README.md"))
     said = (

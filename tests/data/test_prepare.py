@@ -165,11 +165,11 @@ def test_an_interrupted_run_goes_on_and_leaves_no_work_behind(write, prepare, st
 
 def test_a_large_cached_source_is_not_read_again_until_a_file_changes(write, prepare, stored_ids, monkeypatch):
     monkeypatch.setattr("nightrun.data.cache.ALWAYS_READ_BYTES", 0)
-    monkeypatch.setattr("nightrun.data.prepare.ALWAYS_READ_BYTES", 0)
+    monkeypatch.setattr("nightrun.data.content_hash.ALWAYS_READ_BYTES", 0)
     path = write("a.txt", "ab")
     first = prepare(path)
     with monkeypatch.context() as patch:
-        patch.setattr("nightrun.data.prepare._identity", None)
+        patch.setattr("nightrun.data.content_hash._identity", None)
         patch.setattr("nightrun.data.shards.shard_path", None)
         assert prepare(path) == first
     os.truncate(f"{first.directory}/000000.tokens", 2)

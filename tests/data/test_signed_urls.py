@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from saved_models import random_model, save_run
 
+import nightrun
 from nightrun.checkpoint.store import CheckpointStore
 from nightrun.config.data import SourceConfig
 from nightrun.config.schema import CheckpointConfig
@@ -62,6 +63,18 @@ def test_init_names_the_source_and_the_run_for_the_file(served, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     config = write_starter([served(RECORD)], tmp_path / "nightrun.yaml").config
     assert (list(config.data.sources), config.run_dir) == (["plays"], "runs/plays")
+
+
+def test_each_file_that_holds_it_is_private(served, tmp_path, monkeypatch):
+    url = served(RECORD * 50)
+    (folder := tmp_path / "work").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("NIGHTRUN_CACHE", str(folder / "cache"))
+    write_starter([url], folder / "nightrun.yaml")
+    nightrun.train("nightrun.yaml", "train.duration=2 steps", "cluster.workers=1", progress=False)
+    holders = [file for file in folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+    modes = {file.name: file.stat().st_mode & 0o777 for file in holders}
+    assert modes == dict.fromkeys(("nightrun.yaml", "config.yaml", "run.json"), 0o600)
 
 
 def test_a_tokenizer_is_read_from_one(served):

@@ -44,9 +44,10 @@ def cat(
     from nightrun.data.preparing.report import BadRecords
     from nightrun.report.chat_data import describe_unanswered
     from nightrun.report.columns import on_one_line
-    from nightrun.report.preparing import describe_skipped
+    from nightrun.report.preparing import describe_left_out, describe_skipped, describe_titles
 
     bad, unanswered = BadRecords(), BadRecords()
+    raw: list[Any] = []
     skip = (lambda message: bad.add(1, [message])) if skip_bad_records else None
     documents = list_documents(
         location,
@@ -60,9 +61,12 @@ def cat(
         end_token=end_token,
         add_tokens=add_tokens or (),
         unanswered=unanswered,
+        on_raw=raw.append,
     )
     _print_json(documents)
-    for line in describe_skipped(bad):
+    notes = [f"The source {describe_left_out(each.left_out)}" for each in raw if each.left_out]
+    notes += [line for each in raw for line in describe_titles(each.titles)]
+    for line in [*notes, *describe_skipped(bad)]:
         print(line, file=sys.stderr)
     if unanswered.count:
         print(on_one_line(f"The source {describe_unanswered(unanswered)}"), file=sys.stderr)

@@ -37,10 +37,12 @@ def list_documents(
     end_token: str | None = None,
     add_tokens: Sequence[str] = (),
     unanswered: BadRecords | None = None,
+    on_raw: Callable[[RawSource], None] = lambda _: None,
 ) -> Iterator[dict[str, Any]]:
     """Each is `{"text": ...}`, or `{"tokens": ...}` with `ids` and for MDS tokens whose tokenizer is not given.
 
     An example of chat data also says what is trained on. `unanswered` ends up with the records that gave no example.
+    `on_raw` is given the source of raw files once it is read, which knows what was passed over.
     """
     load = partial(load_tokenizer, end_token=end_token, add_tokens=add_tokens)
     index, source = read_index(location), SourceConfig(path=location, field=field, form=form, encoding=encoding)
@@ -65,10 +67,12 @@ def list_documents(
         loaded = with_given_template(load(tokenizer or "bytes"), chat_template)
         yield from (show_example(each, loaded, ids=ids) for each in raw.examples(loaded, on_bad_record))
         unanswered.add(raw.unanswered.count, raw.unanswered.first)
+        on_raw(raw)
     else:
         loaded = load(tokenizer or "bytes") if tokenizer or ids else None
         for text in mds.read_texts(location, field) if is_mds else map("".join, raw.documents(on_bad_record)):
             yield {"tokens": loaded.encode(text)} if loaded and ids else {"text": text}
+        on_raw(raw)
 
 
 def _example(marked: Ids, tokenizer: Tokenizer | None, *, ids: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -23,7 +24,7 @@ from nightrun.data.preparing.inputs import Inputs
 from nightrun.data.preparing.pipeline import TOKENISING, Pipeline
 from nightrun.data.preparing.recipe import Recipe, digest_of
 from nightrun.data.preparing.report import BadRecords, read_report
-from nightrun.data.reading import Document, find_inputs, read_documents, reading
+from nightrun.data.reading import Document, find_source, read_documents, reading
 from nightrun.data.shards import FORMAT, SHARD_TOKENS
 from nightrun.data.stored import open_stored
 from nightrun.data.tokenizer import Ids, Tokenizer
@@ -53,7 +54,7 @@ def prepare_corpus(
         with _naming(name, "validation" if name in config.validation else "sources"):
             if stored := open_stored(name, source, config, tokenizer):
                 return lambda: stored
-            files = RawSource(name, source, cache_folder(config.cache_dir))
+            files = RawSource(name, source, cache_folder(config.cache_dir), held_out=name in config.validation)
             recipe = Recipe.of(source, tokenizer, chat=files.reading == "chat")
             return partial(files.tokenised, recipe, shard_tokens, progress)
 
@@ -84,15 +85,15 @@ def prepare_corpus(
     return corpus.model_copy(update={"validation": corpus_of("validation", config.model_copy(update={"holdout": 0.0}))})
 
 
-def _files_in(source: SourceConfig) -> set[str]:
+def _files_in(source: SourceConfig, *, held_out: bool = False) -> set[str]:
     places = source.paths
     with suppress(InputError):  # a web server need not list a folder of shards
-        places = [file.location for file in find_inputs(source.paths)]
+        places = [file.location for file in find_source(source.paths, held_out=held_out).files]
     return {place if is_url(place) else os.path.realpath(place) for place in places}
 
 
 def _refuse_training_on_validation(config: DataConfig) -> None:
-    apart = {name: _files_in(source) for name, source in config.validation.items()}
+    apart = {name: _files_in(source, held_out=True) for name, source in config.validation.items()}
     trained = {name: _files_in(source) for name, source in config.sources.items() if apart and source.weight != 0}
     for name, held_out in product(trained, apart):
         if both := trained[name] & apart[held_out]:
@@ -115,15 +116,18 @@ def tokenizer_of_run(config: DataConfig, tokenizer: Tokenizer, corpus: Corpus) -
 class RawSource:
     """The files of one source."""
 
-    def __init__(self, name: str | None, source: SourceConfig, cache: Path) -> None:
+    def __init__(self, name: str | None, source: SourceConfig, cache: Path, *, held_out: bool = False) -> None:
         self._name, self._field, self._cache = name, source.field, cache
         with _naming(name):
-            self._inputs = Inputs(source, outside=[cache, cache.with_name("streamed")])
+            self._inputs = Inputs(source, outside=[cache, cache.with_name("streamed")], held_out=held_out)
         self._inputs.check_field(source.field, f"data.sources.{name}.field" if name else "--field")
         with _naming(name):
             self.reading = reading_of(self._inputs.files, source.form, source.field)
         self.bytes_total = self._inputs.size
         self.bytes_done = 0
+        self.left_out = self._inputs.left_out
+        self.titles = BadRecords()
+        """The rows of tables that `documents` or `examples` has passed over so far."""
         self.unanswered = BadRecords()
         """The conversations that `examples` has passed over so far, as they have no answer to train on."""
 
@@ -137,7 +141,7 @@ class RawSource:
             pipeline.tokenise()
             pipeline.join(out, shard_tokens=shard_tokens, origin=origin)
 
-        origin = digest_of(FORMAT, shard_tokens, recipe.digest, content_hash(self._inputs, self._cache))
+        origin = digest_of(FORMAT, shard_tokens, recipe.digest, content_hash(self._inputs, self._cache), *self.left_out)
         places = [path if is_url(path) else os.path.abspath(path) for path in self._inputs.paths]
         # Named by the paths, so that after one file is repaired the work on the others is found again.
         work = digest_of(recipe.digest, places)
@@ -163,8 +167,9 @@ class RawSource:
         """Sets `bytes_done` on the way."""
         start = 0
         for file in self._inputs.files:
+            counting = replace(file, on_title=lambda row: self.titles.add(1, [row]))
             with reading(file):
-                yield from read(file, on_bytes=partial(self._advance, start))
+                yield from read(counting, on_bytes=partial(self._advance, start))
             self.bytes_done = start = start + file.size
 
     def _advance(self, start: int, done: int) -> None:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from nightrun.config.explain import fields_of
 from nightrun.errors import InputError
-from nightrun.files import write_atomically
+from nightrun.files import write_config
 from nightrun.report.wording import printable
 
 
@@ -27,7 +27,7 @@ def check_destination(out: Path, *, force: bool) -> None:
 def write_out(out: Path, text: str) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out.resolve(), text)
+        write_config(out.resolve(), text)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None
 

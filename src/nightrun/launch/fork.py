@@ -11,7 +11,7 @@ from nightrun.config.resolve import settings_of
 from nightrun.config.run_folder import problem_with_run_dir
 from nightrun.errors import InputError
 from nightrun.events.actions import Entry
-from nightrun.files import write_atomically
+from nightrun.files import write_config
 from nightrun.launch.branch import copy_checkpoint, copy_lines, course_until, in_folder_of
 from nightrun.launch.changes import (
     amendment_for,
@@ -75,7 +75,7 @@ def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) ->
             copy_lines(run.logbook, new.logbook, step, one_a_step=False)
             action = f"changed {describe_changes(changes)}" if changes else "kept its settings"
             add_to_logbook(new, [Entry(step, "fork", None, f"forked from {run.path}", action)], lambda _: None)
-            write_atomically(new.config, dump_config(job.config))
+            write_config(new.config, dump_config(job.config))
             new.write_record(
                 replace(record, config=job.config.model_dump(mode="json"), course=course, defaulted=[], id=new_run_id())
             )

@@ -10,7 +10,7 @@ from nightrun.cluster.backends import Errand, JobState, Scheduler, scheduler_for
 from nightrun.config.cluster import ClusterConfig
 from nightrun.data.locks import take_lock
 from nightrun.errors import InputError, NightrunError, RunFailed, RunStopped
-from nightrun.files import read_versioned, write_atomically, write_versioned
+from nightrun.files import read_versioned, write_config, write_versioned
 from nightrun.report.progress import Display
 from nightrun.report.wording import printable
 from nightrun.rundir import RunDir, Status, read_status
@@ -131,7 +131,7 @@ def _submit_once(
             raise refusal(run)
         _last_words(run).unlink(missing_ok=True)
         for path, text in files.items():
-            write_atomically(path, text)
+            write_config(path, text)
         write_versioned(run.scheduler, _FORMAT, scheduler.cluster.model_dump(mode="json"))
         scheduler.submit(errand_of(run, arguments))
 

@@ -34,7 +34,7 @@ from nightrun.data import (
 from nightrun.errors import InputError
 from nightrun.evals.live_suite import keep_suite, read_requests
 from nightrun.evals.suite import Request
-from nightrun.files import write_atomically
+from nightrun.files import write_config
 from nightrun.launch.run_tokenizer import tokenizer_for
 from nightrun.launch.starting_model import StartingModel, check_packing, find_starting_model, settled
 from nightrun.rundir import RunDir
@@ -60,9 +60,9 @@ class Job:
             self.start.install(run)
         if self.tasks or self.config.eval.prompts:
             keep_suite(run.suite, self.config, self.tasks, self.tokenizer, self.start.facts if self.start else None)
-        text = dump_config(self.config).encode()
-        if not run.config.exists() or run.config.read_bytes() != text:
-            write_atomically(run.config, text)
+        text = dump_config(self.config)
+        if not run.config.exists() or run.config.read_bytes() != text.encode():
+            write_config(run.config, text)
         run.logs.mkdir(exist_ok=True)
         run.checkpoints.mkdir(exist_ok=True)
 

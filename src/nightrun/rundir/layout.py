@@ -7,7 +7,7 @@ from typing import Any
 
 from nightrun.course import Amendment, Course
 from nightrun.errors import InputError
-from nightrun.files import read_versioned, write_versioned
+from nightrun.files import read_versioned, versioned, write_config
 from nightrun.migrations import RUN_FORMAT, migrated_run
 
 
@@ -187,7 +187,7 @@ class RunDir:
         return record
 
     def write_record(self, record: RunRecord) -> None:
-        write_versioned(self.record, RUN_FORMAT, asdict(record))
+        write_config(self.record, versioned(RUN_FORMAT, asdict(record)))
 
     def read_course(self) -> Course:
         return self.read_record().course

@@ -145,7 +145,8 @@ def _by_name(names: Iterable[str]) -> Splits:
     for match in filter(None, map(_SHARDED.fullmatch, names)):
         splits.setdefault(match[1], []).append(match[0])
     for form in (_IN_FOLDER, _IN_FILE):
-        patterns = {split: re.compile(form.format("|".join(words))) for split, words in KEYWORDS.items()}
+        # Unlike `datasets`, in any case of letters: nobody means `Test.csv` to be trained on.
+        patterns = {split: re.compile(form.format("|".join(words)), re.I) for split, words in KEYWORDS.items()}
         splits = splits or {split: own for split in patterns if (own := list(filter(patterns[split].search, names)))}
     return splits
 
@@ -171,7 +172,7 @@ def _is_dataset(splits: Splits, files: Files, data: Files) -> bool:
 def _is_plainly(name: str, split: str) -> bool:
     """Whether the file or its top folder has the split's name and no other, as `train.txt` and `data/test/` have."""
     top = re.sub(r"(-\d+-of-\d+.*)?(\..*)?$", "", name.removeprefix("data/").partition("/")[0], count=1)
-    return top in KEYWORDS.get(split, (split,))
+    return top.lower() in KEYWORDS.get(split, (split.lower(),))
 
 
 def _of_one_kind(names: list[str], files: Files) -> list[str]:
