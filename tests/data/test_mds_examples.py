@@ -298,3 +298,36 @@ def test_texts_are_tokenised_as_llm_foundry_does(folder, train_tokenizer, opened
     shown = show_example(np.array(stored_ids(opened(path, tokenizer)), np.uint32), tokenizer, ids=True)
     prompt, answer = [1, 2, *tokenizer.encode("the")], [*tokenizer.encode(" night"), tokenizer.end_id]
     assert shown == {"tokens": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
+def conversation(prompt, answer):
+    return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}], "id": "a"}
+
+
+@pytest.mark.parametrize(
+    ("encodings", "row", "keys"),
+    [
+        ({"messages": "json", "id": "str"}, conversation, {}),
+        ({"instruction": "str", "output": "str", "n": "int"}, lambda p, a: {"instruction": p, "output": a, "n": 1}, {}),
+        (*LAYOUTS["texts"], {"form": "chat"}),
+    ],
+)
+def test_conversations_give_what_they_give_in_jsonl(folder, examples, write, encodings, row, keys):
+    rows = [row(*pair) for pair in PAIRS]
+    path, wanted = folder(rows, **encodings), examples(write("a.jsonl", "\n".join(map(json.dumps, rows))))
+    assert examples(path, **keys) == wanted
+    assert list(list_documents(path, field=None, tokenizer=None, ids=False, **keys)) == wanted
+    assert estimate("a", SourceConfig(path=path, **keys), BYTES).example_tokens
+
+
+def test_conversations_beside_text_or_in_pickles_are_refused(folder, opened):
+    with pytest.raises(InputError, match="reads as plain text too"):
+        opened(folder([conversation(*PAIRS[0]) | {"text": "a"}], messages="json", id="str", text="str"))
+    with pytest.raises(InputError, match=r"messages \(pkl\)"):
+        opened(folder([{"messages": b"?", "id": "a"}], "pickles", messages="pkl", id="str"))
+
+
+def test_llm_foundrys_texts_are_not_put_through_a_template_unasked(folder, opened, tmp_path):
+    folder([{"prompt": "a", "response": "b"}], "all/train", prompt="str", response="str")
+    with pytest.raises(InputError, match="holds llm-foundry's prompts and responses"):
+        opened(str(tmp_path / "all"))

@@ -10,6 +10,7 @@ from nightrun.data.chat.forms import ALL_FIELDS, FIELDS, conversation_in, is_a_f
 from nightrun.data.chat.turns import Conversation
 from nightrun.data.chat.values import is_missing
 from nightrun.data.reading import InputFile, read_documents, reading
+from nightrun.data.reading.mds_records import may_be_taken_for_chat
 from nightrun.data.reading.record import BadRecord, Record, folded, skip_or_refuse
 from nightrun.data.reading.records import opened
 from nightrun.errors import InputError
@@ -55,7 +56,7 @@ def _names_up_to_a_chat_record(file: InputFile) -> tuple[set[str], set[str], boo
 
 
 def _first_records(file: InputFile) -> Iterator[Record]:
-    if file.format != "mds":
+    if file.format != "mds" or may_be_taken_for_chat(file):
         with suppress(InputError), opened(file, [*FIELDS, "text"]) as content:  # reading it in earnest names any fault
             yield from islice(content.records or (), _RECORDS_LOOKED_AT)
 
@@ -84,8 +85,6 @@ def read_conversations(
     on_bad_record: Callable[[str], None] | None = None,
     on_bytes: Callable[[int], None] | None = None,
 ) -> Iterator[Conversation]:
-    if file.format == "mds":
-        raise InputError(f"{file.location} is an MDS folder, and this source is chat data. {_APART}")
     with _records_of(file) as (records, bytes_read):
         for record in records:
             place = record.place(file.location)

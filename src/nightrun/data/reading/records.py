@@ -10,6 +10,7 @@ from nightrun.data.reading.columnar import columnar_format, columnar_records
 from nightrun.data.reading.decoding import decoded, refuse_known_kinds
 from nightrun.data.reading.input_file import InputFile
 from nightrun.data.reading.json_records import json_records, starts_as_records
+from nightrun.data.reading.mds_records import MdsRecords
 from nightrun.data.reading.record import Record, folded
 from nightrun.data.reading.tables import table_records
 from nightrun.data.reading.unpacking import content_of
@@ -27,6 +28,10 @@ class Opened(NamedTuple):
 def opened(file: InputFile, names: Sequence[str]) -> Iterator[Opened]:
     """`names` are the fields that the caller looks for."""
     wanted, format = dict.fromkeys(map(folded, names)), file.format
+    if format == "mds":
+        samples = MdsRecords(file)
+        yield Opened(iter(samples), iter(()), samples.bytes_read)
+        return
     with file.open() as stored:
         content = content_of(stored, file.location)
         if columnar_format(head := content.peek()):
