@@ -16,6 +16,7 @@ from nightrun.data.estimate import estimate, stored_tokenizer
 from nightrun.data.listing import list_documents
 from nightrun.data.preparing.report import read_report
 from nightrun.errors import InputError
+from nightrun.launch.starter import write_starter
 
 BYTES, END, PAD = load_tokenizer("bytes"), 256, 0
 PAIRS = [("Ferry 1? ", "At six."), ("And the next? ", "At ten."), ("Sure? ", "Yes, it is so.")]
@@ -331,3 +332,10 @@ def test_llm_foundrys_texts_are_not_put_through_a_template_unasked(folder, opene
     folder([{"prompt": "a", "response": "b"}], "all/train", prompt="str", response="str")
     with pytest.raises(InputError, match="holds llm-foundry's prompts and responses"):
         opened(str(tmp_path / "all"))
+
+
+def test_init_takes_the_field_that_a_refusal_asks_for(folder, tmp_path):
+    path = folder([{"tokens": ids("abcd" * 100), "roles": [1] * 400}] * 3)
+    with pytest.raises(InputError, match="column roles"):
+        write_starter([path], tmp_path / "a.yaml", tokenizer="bytes")
+    assert write_starter([path], tmp_path / "a.yaml", tokenizer="bytes", field="tokens").tokens == 1200

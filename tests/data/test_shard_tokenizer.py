@@ -107,3 +107,12 @@ def test_cat_takes_added_tokens_and_counts_records_without_an_answer(name, write
     assert json.loads(done.stdout)["trained"][0].endswith("night<stop>")
     assert "has 1 example with no answer" in done.stderr
     assert "line 2" in done.stderr
+
+
+def test_cat_says_which_rows_and_splits_it_leaves_out(write, tmp_path):
+    write("set/train.csv", "Ferry times\n\nid,text\n1,the night\n2,the run\n")
+    write("set/test.csv", "id,text\n3,held out\n")
+    done = nightrun("data", "cat", tmp_path / "set")
+    assert [json.loads(line)["text"] for line in done.stdout.splitlines()] == ["the night", "the run"]
+    assert "Ferry times" in done.stderr
+    assert "The source leaves out" in done.stderr

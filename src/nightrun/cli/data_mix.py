@@ -41,14 +41,13 @@ def cat(
 ) -> None:
     """Print one JSON line for each document, in order."""
     from nightrun.data.listing import list_documents
-    from nightrun.data.preparing.report import BadRecords
+    from nightrun.data.preparing.report import Report
     from nightrun.report.chat_data import describe_unanswered
     from nightrun.report.columns import on_one_line
     from nightrun.report.preparing import describe_left_out, describe_skipped, describe_titles
 
-    bad, unanswered = BadRecords(), BadRecords()
-    raw: list[Any] = []
-    skip = (lambda message: bad.add(1, [message])) if skip_bad_records else None
+    report = Report(files=0, bytes=0)
+    skip = (lambda message: report.bad_records.add(1, [message])) if skip_bad_records else None
     documents = list_documents(
         location,
         field=field,
@@ -60,16 +59,14 @@ def cat(
         encoding=encoding,
         end_token=end_token,
         add_tokens=add_tokens or (),
-        unanswered=unanswered,
-        on_raw=raw.append,
+        report=report,
     )
     _print_json(documents)
-    notes = [f"The source {describe_left_out(each.left_out)}" for each in raw if each.left_out]
-    notes += [line for each in raw for line in describe_titles(each.titles)]
-    for line in [*notes, *describe_skipped(bad)]:
+    notes = [describe_left_out(report.left_out)] if report.left_out else []
+    notes += [on_one_line(describe_unanswered(report.unanswered))] if report.unanswered.count else []
+    skipped = [*describe_titles(report.titles), *describe_skipped(report.bad_records)]
+    for line in (*(f"The source {note}" for note in notes), *skipped):
         print(line, file=sys.stderr)
-    if unanswered.count:
-        print(on_one_line(f"The source {describe_unanswered(unanswered)}"), file=sys.stderr)
 
 
 def peek(

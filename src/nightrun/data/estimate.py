@@ -20,9 +20,9 @@ _TOKENISED_CHARACTERS = 1 << 20
 _MEASURED_EXAMPLES = 4096
 
 
-def stored_tokenizer(paths: Sequence[str]) -> str | None:
+def stored_tokenizer(paths: Sequence[str], field: str | None = None) -> str | None:
     """That of the first folder of prepared shards."""
-    stored = {path: found for path in paths if (found := find_stored(path, None, None))}
+    stored = {path: found for path in paths if (found := find_stored(path, field, None))}
     unnamed = [path for path, found in stored.items() if needs_tokenizer_named(found)]
     if prepared := [path for path, found in stored.items() if isinstance(found, TokenFolder) and path not in unnamed]:
         return storage.join(prepared[0], TOKENIZER)

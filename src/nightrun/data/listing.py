@@ -15,7 +15,7 @@ from nightrun.data.catalog import Catalog
 from nightrun.data.chat.marks import LAST, bare, labels
 from nightrun.data.chat.showing import show_example
 from nightrun.data.prepare import RawSource
-from nightrun.data.preparing.report import BadRecords
+from nightrun.data.preparing.report import Report
 from nightrun.data.shard_files import read_index, read_verified
 from nightrun.data.shard_tokenizer import prepared_with
 from nightrun.data.shards import DTYPES, TOKENIZER
@@ -36,22 +36,20 @@ def list_documents(
     encoding: str | None = None,
     end_token: str | None = None,
     add_tokens: Sequence[str] = (),
-    unanswered: BadRecords | None = None,
-    on_raw: Callable[[RawSource], None] = lambda _: None,
+    report: Report | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Each is `{"text": ...}`, or `{"tokens": ...}` with `ids` and for MDS tokens whose tokenizer is not given.
 
-    An example of chat data also says what is trained on. `unanswered` ends up with the records that gave no example.
-    `on_raw` is given the source of raw files once it is read, which knows what was passed over.
+    An example of chat data also says what is trained on. `report` ends up with what was passed over.
     """
     load = partial(load_tokenizer, end_token=end_token, add_tokens=add_tokens)
     index, source = read_index(location), SourceConfig(path=location, field=field, form=form, encoding=encoding)
     parsed: Any = index.parse() if index else None
-    is_mds, unanswered = mds.lists_shards(parsed), unanswered or BadRecords()
+    is_mds, report = mds.lists_shards(parsed), report or Report(files=0, bytes=0)
     if index and is_mds and (examples := find_mds_examples(location, index, field, form)):
         loaded = load(tokenizer or "bytes") if tokenizer or examples.holds_text else None
         yield from (_example(each, loaded, ids=ids) for each in examples.examples(loaded))
-        unanswered.add(examples.unanswered.count, examples.unanswered.first)
+        report.unanswered = examples.unanswered
     elif is_mds and mds.holds_tokens(location, parsed, field):
         loaded = load(tokenizer) if tokenizer and not ids else None
         yield from (_document(each, loaded, location) for each in mds.read_tokens(location, parsed, field))
@@ -63,16 +61,16 @@ def list_documents(
                 yield show_example(each, loaded, ids=ids)
             elif len(each):  # a start token that is also the end token looks like a document of its own
                 yield _document(_without_start(each, (copy or loaded).start_ids), None if ids else loaded, location)
-    elif (raw := RawSource(None, source, cache_folder(None))).reading == "chat":
-        loaded = with_given_template(load(tokenizer or "bytes"), chat_template)
-        yield from (show_example(each, loaded, ids=ids) for each in raw.examples(loaded, on_bad_record))
-        unanswered.add(raw.unanswered.count, raw.unanswered.first)
-        on_raw(raw)
     else:
-        loaded = load(tokenizer or "bytes") if tokenizer or ids else None
-        for text in mds.read_texts(location, field) if is_mds else map("".join, raw.documents(on_bad_record)):
-            yield {"tokens": loaded.encode(text)} if loaded and ids else {"text": text}
-        on_raw(raw)
+        raw = RawSource(None, source, cache_folder(None))
+        if raw.reading == "chat":
+            loaded = with_given_template(load(tokenizer or "bytes"), chat_template)
+            yield from (show_example(each, loaded, ids=ids) for each in raw.examples(loaded, on_bad_record))
+        else:
+            loaded = load(tokenizer or "bytes") if tokenizer or ids else None
+            for text in mds.read_texts(location, field) if is_mds else map("".join, raw.documents(on_bad_record)):
+                yield {"tokens": loaded.encode(text)} if loaded and ids else {"text": text}
+        report.unanswered, report.titles, report.left_out = raw.unanswered, raw.titles, raw.left_out
 
 
 def _example(marked: Ids, tokenizer: Tokenizer | None, *, ids: bool) -> dict[str, Any]:

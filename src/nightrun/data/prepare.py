@@ -27,7 +27,7 @@ from nightrun.data.preparing.report import BadRecords, read_report
 from nightrun.data.reading import Document, find_source, read_documents, reading
 from nightrun.data.shards import FORMAT, SHARD_TOKENS
 from nightrun.data.stored import open_stored
-from nightrun.data.tokenizer import Ids, Tokenizer
+from nightrun.data.tokenizer import Ids, Tokenizer, well_formed
 from nightrun.data.tokenizer_files import with_given_template
 from nightrun.errors import InputError
 from nightrun.storage import is_url
@@ -167,7 +167,7 @@ class RawSource:
         """Sets `bytes_done` on the way."""
         start = 0
         for file in self._inputs.files:
-            counting = replace(file, on_title=lambda row: self.titles.add(1, [row]))
+            counting = replace(file, on_title=lambda row: self.titles.add(1, [well_formed(row)]))
             with reading(file):
                 yield from read(counting, on_bytes=partial(self._advance, start))
             self.bytes_done = start = start + file.size

@@ -12,7 +12,7 @@ from nightrun.config.data import CleanConfig, DataConfig, Form, SourceConfig
 from nightrun.data.cache import cache_folder
 from nightrun.data.catalog import Catalog, catalog_name, catalog_of, open_catalog
 from nightrun.data.corpus import Corpus, PreparedSource, StoredSource
-from nightrun.data.mds import check_ids
+from nightrun.data.mds import check_ids, lists_shards
 from nightrun.data.mds_examples import MdsExamples, find_examples
 from nightrun.data.shard_files import IndexFile, read_index
 from nightrun.data.shard_tokenizer import check_tokenizer
@@ -50,6 +50,12 @@ def find_stored(
     if examples and form != "chat" and examples.is_plain:
         return find_stored(path, examples.roles.names["ids"], cache_dir)
     return examples
+
+
+def is_shard_folder(path: str) -> bool:
+    """Whether `path` is a folder of prepared shards or of MDS, whatever its columns."""
+    index = read_index(_absolute(path))
+    return index is not None and (lists_shards(index.parse()) or find_stored(path, None, None) is not None)
 
 
 def _absolute(path: str) -> str:

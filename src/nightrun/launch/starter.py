@@ -76,7 +76,7 @@ def write_starter(
     reading = {"encoding": encoding, "form": None if form == "auto" else form, "field": field}
     reading = {key: value for key, value in reading.items() if value is not None}
     if model is None:
-        tokenizer = tokenizer or stored_tokenizer(paths) or "bytes"
+        tokenizer = tokenizer or stored_tokenizer(paths, field) or "bytes"
         content, config, tokens = _fitted(str(run_dir), files, reading, tokenizer, this_machine())
     else:
         content, config, tokens = _tuning(str(run_dir), files, reading, tokenizer, model)

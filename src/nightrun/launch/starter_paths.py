@@ -13,7 +13,7 @@ from nightrun.data import find_files
 from nightrun.data.reading import InputFile, find_source
 from nightrun.data.reading.discovery import identity
 from nightrun.data.reading.source_files import SourceFiles
-from nightrun.data.stored import find_stored
+from nightrun.data.stored import is_shard_folder
 from nightrun.errors import InputError
 from nightrun.rundir import RunDir
 from nightrun.storage import bare_path, is_url
@@ -93,7 +93,7 @@ def _free(name: str, taken: Sources) -> str:
 
 def _files_of(entries: list[str], *, held_out: bool = False) -> SourceFiles:
     """Shards are not listed, as a web server need not allow it."""
-    is_raw = entries and not find_stored(entries[0], None, None)
+    is_raw = entries and not is_shard_folder(entries[0])
     return find_source(entries, held_out=held_out) if is_raw else SourceFiles()
 
 
