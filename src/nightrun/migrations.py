@@ -37,7 +37,7 @@ def readings_of_format_1(source: Content) -> Iterator[Content]:
     if source["form"] == "auto":
         yield {"form": "text"}
     if source["field"] is None and source["form"] != "chat":
-        yield {"field": "input_ids"}  # an MDS folder's labels were not read
+        yield from ({"field": name} for name in ("tokens", "input_ids", "text"))  # an MDS folder's labels were not read
     yield {"path": [f"{path.rstrip('/')}/**/*" for path in paths]}  # all of a dataset's splits were
     if source["encoding"] is None:
         for encoding in ("utf-16", "utf-32", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"):

@@ -143,3 +143,19 @@ def test_too_little_data_is_refused_with_the_numbers(counting):
         check_enough_data(corpus, seq_len=8, holdout=0, batch_size=11, weights={"big": 1, "small": 0})
     with pytest.raises(InputError, match=r"data\.sources\.big has 81 tokens"):
         check_enough_data(corpus, seq_len=100, holdout=0, batch_size=1, weights={"big": 0, "small": 0})
+
+
+@pytest.mark.parametrize(
+    ("start_id", "ids", "documents"),
+    [
+        (None, [5, 6, 0, 7, 0, 8], [0, 0, 1, 1, 2, 2]),
+        (1, [1, 6, 0, 1, 7, 0], [0, 0, 0, 1, 1, 1]),
+        (0, [0, 6, 0, 0, 7, 0], [0, 0, 0, 1, 1, 1]),  # one token both starts and ends, as OPT's does
+    ],
+)
+def test_a_masked_document_begins_as_a_prompt_does(start_id, ids, documents, tmp_path):
+    writer = shards.ShardWriter(tmp_path, vocab_size=9, end_id=0, shard_tokens=1024)
+    writer.append(np.array([*ids, 0], np.uint32))
+    writer.finish(documents=3)
+    corpus = Corpus(sources={"a": shards.load_if_intact(tmp_path)}, start_id=start_id)
+    assert dataset(corpus, seq_len=6, holdout=0, mask_documents=True).read(0, 1).documents.tolist() == [documents]

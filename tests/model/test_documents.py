@@ -3,13 +3,17 @@
 import pytest
 import torch
 
-from nightrun.model import MPT, KVCache, ModelSpec, document_ids
+from nightrun.model import MPT, KVCache, ModelSpec
 from nightrun.model.attention import fused_attention, reference_attention
 from nightrun.model.documents import DocumentMask
 
 END = 256
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 PATHS = [("reference", "cpu"), ("fused", "cpu"), pytest.param("fused", "cuda", marks=needs_cuda)]
+
+
+def document_ids(tokens, end):
+    return (tokens == end).cumsum(-1)
 
 
 def started(attention="fused", device="cpu"):

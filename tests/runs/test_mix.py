@@ -12,7 +12,6 @@ from nightrun.config.load import load_config
 from nightrun.data.feed import Feed
 from nightrun.inference import load
 from nightrun.launch.survey import peek, summarise_mix, survey
-from nightrun.model import document_ids
 from nightrun.rundir.journal import read_journal
 
 
@@ -45,7 +44,7 @@ def test_validation_masks_documents(undisturbed, phased):
     batch = dataset.read_validation("noise", 0, dataset.validation_samples("noise"))
     inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
     masked, plain = (
-        model.loss(inputs, targets, ids).total.item() / targets.numel() for ids in (document_ids(inputs, 256), None)
+        model.loss(inputs, targets, ids).total.item() / targets.numel() for ids in ((inputs == 256).cumsum(-1), None)
     )
     assert run.status.val_loss == pytest.approx(masked, abs=1e-5)
     assert run.status.val_loss != pytest.approx(plain, abs=1e-3)

@@ -79,6 +79,7 @@ class Corpus(BaseModel):
     sources: dict[str, StoredSource | PreparedSource]
     packings: dict[str, Packing] = {}  # of the chat sources
     validation: "Corpus | None" = None  # the sets of `data.validation`, prepared with no holdout
+    start_id: int | None = None  # of the token that starts each document of plain text
 
     def split(self, name: str, seq_len: int, holdout: float) -> Split:
         if not self.sources[name].is_chat:

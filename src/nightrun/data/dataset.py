@@ -48,7 +48,7 @@ class Dataset:
         apart = corpus.validation or Corpus(sources={})
         self.validation_sets = sorted(apart.sources)
         self._sources, self._packings = corpus.sources | apart.sources, corpus.packings | apart.packings
-        self._mask_documents = mask_documents
+        self._mask_documents, self._start_id = mask_documents, corpus.start_id
         self._seq_len = seq_len
         self._seed = seed
         self._shuffle = shuffle
@@ -155,7 +155,7 @@ class Dataset:
         inputs[:], targets[:] = rows[:, :-1], rows[:, 1:]
         for row, left in short.items():
             targets[row, left - 1 :] = IGNORED
-        if not self._packings or self._packings.keys().isdisjoint(name for name, _ in samples):
+        if not self._mask_documents and self._packings.keys().isdisjoint(name for name, _ in samples):
             return Batch(inputs, targets)
         documents, apart = np.zeros_like(inputs), self._mask_documents
         for row, (name, index) in enumerate(samples):
@@ -164,8 +164,17 @@ class Dataset:
                 read_sample(self._shards, source, packing, index, (inputs[row], targets[row], documents[row]))
                 apart |= packing.pack
             elif self._mask_documents:
-                documents[row] = np.cumsum(inputs[row] == source.end_id)  # as the model's `document_ids`
+                documents[row] = np.cumsum(self._first_tokens(inputs[row], source.end_id))
         return Batch(inputs, targets, documents if apart else None)
+
+    def _first_tokens(self, ids: NDArray[np.int64], end_id: int) -> NDArray[np.bool_]:
+        """Marks where each document begins: at its start token, or without one at the end token of the one before.
+
+        Either way its first token is predicted as from an empty prompt.
+        """
+        if self._start_id is None:
+            return ids == end_id
+        return np.append(False, (ids[:-1] == end_id) & (ids[1:] == self._start_id))
 
     def example_lengths(self, name: str, index: int) -> list[int] | None:
         """The inputs that each example of a sample fills. None for plain text."""

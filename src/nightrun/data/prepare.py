@@ -73,7 +73,7 @@ def prepare_corpus(
                 sources[name] = prepared(name, source)
                 if sources[name].is_chat and config.seq_len:
                     packings[name] = pack_source(sources[name], config)
-        return Corpus(sources=sources, packings=packings)
+        return Corpus(sources=sources, packings=packings, start_id=next(iter(tokenizer.start_ids), None))
 
     # Every path is checked before any slow work starts.
     new = {name: opened(name, source) for name, source in config.sources.items() if name not in recorded}

@@ -9,15 +9,6 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def document_ids(input_ids: Tensor, end_id: int) -> Tensor:
-    """An end token counts with the document after it.
-
-    Its target is that document's first token, which is then predicted as from an empty prompt. So every target is
-    kept, and none depends on another document.
-    """
-    return (input_ids == end_id).cumsum(-1)
-
-
 class Stretch(NamedTuple):
     """Consecutive tokens of one document, as the last of `spans`. Any others are where the document was before."""
 

@@ -16,7 +16,6 @@ from nightrun.data.feed import Feed, Microbatch
 from nightrun.events.reports import Phase
 from nightrun.inference.tuning.blueprint import Trainable
 from nightrun.inference.tuning.stock_model import StockModel
-from nightrun.model import document_ids
 from nightrun.training.backward import Take
 from nightrun.training.digests import digest_in_order
 from nightrun.training.faults import Saboteur
@@ -116,9 +115,8 @@ class Passes:
 
     def _tensors(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs, targets = (torch.from_numpy(array).to(self.group.device) for array in (batch.inputs, batch.targets))
-        if batch.documents is not None:
-            return inputs, targets, torch.from_numpy(batch.documents).to(self.group.device)
-        return inputs, targets, document_ids(inputs, self._end_id) if self.config.data.mask_documents else None
+        documents = None if batch.documents is None else torch.from_numpy(batch.documents).to(self.group.device)
+        return inputs, targets, documents
 
     def autocast(self) -> torch.autocast:
         train = self.config.train

@@ -44,7 +44,9 @@ class ChatEncoder:
             ) from None
         except TemplateRefusal as refusal:
             if refusal.__cause__ is None:  # otherwise the template itself objects, perhaps only to the probe
-                raise InputError(f"{refusal} Set data.chat_template to one that does.") from None
+                raise InputError(
+                    f"{refusal} Set data.chat_template to one that does, or add its tokens with data.add_tokens."
+                ) from None
 
     def encode(
         self, conversations: Sequence[Conversation], on_bad_record: Callable[[str], None] | None

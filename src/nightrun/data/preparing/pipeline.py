@@ -73,7 +73,7 @@ def _why_empty(report: Report, inputs: Inputs) -> str:
     if report.unanswered.count:
         return (
             f"No target is left to train on: no example of {name} has an answer, such as a message of the assistant "
-            f"that is not empty. The first without one is {report.unanswered.first[0]}."
+            f"that is not empty or marked bad. The first without one is {report.unanswered.first[0]}."
         )
     if report.bad_records.count:
         return f"Every record of {name} is bad. The first is {report.bad_records.first[0]}"
