@@ -77,7 +77,7 @@ def test_an_adapter_that_peft_wrote_is_merged_or_rounded(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_lora_run_is_exported_merged_or_as_an_adapter_with_its_card(new_run, tmp_path):
+def test_a_lora_run_is_exported_merged_or_as_an_adapter_with_its_card(new_run, tmp_path, monkeypatch):
     save_stock_model(tmp_path / "base", "llama")
     tasks = [str(write_rows(tmp_path / "choice.jsonl", story_rows("choice", 7)))]
     run = new_run(
@@ -89,6 +89,7 @@ def test_a_lora_run_is_exported_merged_or_as_an_adapter_with_its_card(new_run, t
     run.train(f"model={json.dumps({'from': str(tmp_path / 'base'), 'lora': {'rank': 2}})}")
     ours = nightrun.load(run.dir.path)(IDS)
     assert (stock_logits(tmp_path / "base") - ours).abs().max() > 0.1
+    monkeypatch.chdir(tmp_path)  # where peft looks for the adapter's model
     for name, adapter in (("merged", False), ("adapter", True)):
         out = export_huggingface(run.dir.path, tmp_path / name, adapter=adapter).path
         assert (out / "adapter_config.json").exists() == adapter != (out / "config.json").exists()

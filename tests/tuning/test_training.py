@@ -10,6 +10,7 @@ from torch.nn import functional
 from nightrun import load
 from nightrun.checkpoint.store import folder_name
 from nightrun.checkpoint.tensors import read_checkpoint, write_checkpoint
+from nightrun.export import export_huggingface
 from nightrun.inference.sources import read_source
 from nightrun.inference.tuning.blueprint import predictor_of
 from nightrun.model import IGNORED
@@ -150,3 +151,21 @@ def test_two_new_tokens_start_as_the_mean_and_are_learned_apart(prepare, tmp_pat
         model.loss(inputs, targets).objective.backward()
         optimizer.step()
     assert torch.equal(model(inputs, None, logits=True).argmax(-1), targets)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mpt"])
+def test_the_adapter_of_a_run_with_a_larger_vocabulary_holds_its_rows(prepare, saved, tmp_path, kind):
+    state = started(job := prepare(saved(kind), model={"lora": {"rank": 2}, "vocab_size": 264}))
+    moved_and_saved(job, state)
+    out = export_huggingface(job.config.run_dir, tmp_path / "adapter", adapter=True).path
+    torch.testing.assert_close(load(out)(IDS), logits_of(state), rtol=0, atol=1e-4)
+
+
+def test_a_tuned_mpt_keeps_the_end_tokens_of_its_starting_model(prepare, saved, tmp_path):
+    start = export_huggingface(saved("mpt"), tmp_path / "start", check=False).path
+    (start / "generation_config.json").write_text('{"eos_token_id": [256, 7]}')
+    state = started(job := prepare(start))
+    moved_and_saved(job, state)
+    assert predictor_of(state.model, []).stop_ids == [256, 7]  # as the run's own evaluations get it
+    out = export_huggingface(job.config.run_dir, tmp_path / "out", check=False).path
+    assert read_source(out).predictor.stop_ids == [256, 7]

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +13,30 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from nightrun import storage
 from nightrun.data import hub
+from nightrun.data.hub_privacy import keep_hub_private
 from nightrun.errors import InputError
 
 MODEL_CHOICES = "Give a run directory, an exported folder or a Hugging Face name such as openai-community/gpt2."
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
 
 
 class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._local = os.path.isdir(name)
-        if self._local:
+        self.is_local = os.path.isdir(name)
+        if self.is_local:
             return
         if os.path.exists(name):
             raise InputError(f"{name} is a file. {MODEL_CHOICES}")
         if not hub.could_be_on_hub(name):
             raise InputError(f"There is no folder {name}. {MODEL_CHOICES}")
+        keep_hub_private()
 
     def find(self, file: str) -> Path | None:
-        if not self._local:
+        if not self.is_local:
             return self._download(file)
         path = Path(self.name, file)
         return path if os.path.isfile(path) else None
@@ -50,18 +53,21 @@ class ModelFiles:
             raise InputError(f"{path} holds no JSON object. Copy or export the model again.")
         return content
 
-    def read_weights(self, names: Sequence[str] = _WEIGHT_FILES) -> dict[str, Tensor]:
-        """As fp32, from one file or from the shards that an index lists."""
-        return {name: tensor.float() for name, tensor in self.map_weights(names).items()}
+    def has_weights(self) -> bool:
+        return any(self.find(file) or self.find(f"{file}.index.json") for file in _WEIGHT_FILES)
 
-    def map_weights(self, names: Sequence[str] = _WEIGHT_FILES) -> dict[str, Tensor]:
+    def read_weights(self) -> dict[str, Tensor]:
+        """As fp32, from one file or from the shards that an index lists."""
+        return {name: tensor.float() for name, tensor in self.map_weights().items()}
+
+    def map_weights(self) -> dict[str, Tensor]:
         """As they are stored. They take memory only as they are used."""
-        for file in names:
+        for file in _WEIGHT_FILES:
             if path := self.find(file):
-                return _read_tensors(path)
+                return read_tensors(path)
             if index := self.read_json(f"{file}.index.json"):
-                return {name: tensor for path in self._shards(index) for name, tensor in _read_tensors(path).items()}
-        raise InputError(f"{self.name} holds no weights ({' or '.join(names)}). Copy or export it again.")
+                return {name: tensor for path in self._shards(index) for name, tensor in read_tensors(path).items()}
+        raise InputError(f"{self.name} holds no weights ({' or '.join(_WEIGHT_FILES)}). Copy or export it again.")
 
     def _shards(self, index: dict[str, Any]) -> list[Path]:
         weight_map = index.get("weight_map")
@@ -82,6 +88,29 @@ class ModelFiles:
             raise InputError(f"There is no folder {self.name}, and {error}. {MODEL_CHOICES}") from error
 
 
+def download_revision(repository: str, revision: str) -> str:
+    """Returns a folder with the model as it is at a branch, a tag or a commit on the hub."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+
+    def attempt() -> str:
+        try:
+            for weights in ("model*.safetensors", "pytorch_model*.bin"):
+                folder = snapshot_download(repository, revision=revision, allow_patterns=[*_SMALL_FILES, weights])
+                if ModelFiles(folder).has_weights():
+                    break
+            return folder
+        except (RepositoryNotFoundError, RevisionNotFoundError, ValueError) as error:
+            raise InputError(
+                f"Hugging Face did not supply its revision {revision!r} ({storage.reason(error)}). Correct `revision`."
+            ) from error
+        except LocalEntryNotFoundError as error:  # the client's word for any request that failed, with no cached copy
+            raise (error.__cause__ or error) from None
+
+    keep_hub_private()
+    return storage.retry(attempt, f"hf://{repository}@{revision}")
+
+
 def first_line(error: Exception) -> str:
     """With the second, if it only announces that."""
     first, _, rest = str(error).strip().partition("\n")
@@ -96,7 +125,7 @@ def problems_in(error: ValidationError) -> str:
     return "; ".join(": ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             tensors = load_file(path)

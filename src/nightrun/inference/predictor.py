@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from nightrun.inference.branches import Branches, MptBranches
+from nightrun.inference.end_tokens import stop_ids_of
 from nightrun.inference.readers import MptReader, Reader
 from nightrun.model import MPT
 
@@ -41,7 +42,7 @@ class MptPredictor:
         self.max_length: int | None = None
         self.reach: int | None = None
         self.start_ids: list[int] = []
-        self.stop_ids: list[int] = []
+        self.stop_ids = stop_ids_of(module)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return self.module(input_ids)

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from nightrun.checkpoint.base_model import FACTS
@@ -11,7 +12,11 @@ from nightrun.checkpoint.tensors import read_newest_weights
 from nightrun.config.model import BaseConfig, ModelConfig
 from nightrun.data import Tokenizer, load_tokenizer
 from nightrun.errors import InputError
-from nightrun.inference.model_files import MODEL_CHOICES, ModelFiles
+from nightrun.inference.adapters.location import find_base
+from nightrun.inference.adapters.merging import merge_adapter_folder
+from nightrun.inference.adapters.settings import usable_settings
+from nightrun.inference.end_tokens import add_stop_ids, read_stop_ids
+from nightrun.inference.model_files import MODEL_CHOICES, ModelFiles, download_revision
 from nightrun.inference.mpt_folder import read_mpt
 from nightrun.inference.predictor import MptPredictor, Predictor
 from nightrun.inference.stock import (
@@ -22,7 +27,7 @@ from nightrun.inference.stock import (
     read_tokenizer,
 )
 from nightrun.inference.tuning.blueprint import Blueprint, network_of, predictor_of
-from nightrun.inference.tuning.lora import ADAPTER_CONFIG, Adapter, apply_adapter_folder, merge_adapters
+from nightrun.inference.tuning.lora import ADAPTER_CONFIG, Adapter, merge_adapters
 from nightrun.model import MPT, ModelSpec
 from nightrun.rundir import RunDir
 
@@ -53,12 +58,13 @@ def read_source(model: str | Path, *, trust_remote_code: bool = False) -> Source
         return _read_run(name, trusted)
     if os.path.isfile(os.path.join(name, FACTS)):
         return _read_pinned(name, trusted)
+    if is_adapter(name):
+        return read_adapter(name, trust_remote_code=trust_remote_code)
     files, config = _files_and_config(name)
-    if "peft_type" in config:
-        return _read_adapter(files, config, trust_remote_code)
     if config.get("model_type") == "mpt":
         tokenizer = load_tokenizer(name) if files.find("tokenizer.json") else None
-        return Source(name, MptPredictor(read_mpt(files, config)), tokenizer)
+        add_stop_ids(mpt := read_mpt(files, config), read_stop_ids(files))
+        return Source(name, MptPredictor(mpt), tokenizer)
     own_code = trust_remote_code and _needs_own_code(config)
     if not own_code:
         check_causal(name, config)
@@ -69,12 +75,18 @@ def read_source(model: str | Path, *, trust_remote_code: bool = False) -> Source
 
 def check_exists(model: str) -> None:
     """Without reading the weights."""
-    if not is_run(name := os.path.expanduser(model)) and not os.path.isfile(os.path.join(name, FACTS)):
+    name = os.path.expanduser(model)
+    if not (is_run(name) or os.path.isfile(os.path.join(name, FACTS)) or is_adapter(name)):
         _files_and_config(name)
 
 
 def is_run(name: str) -> bool:
     return os.path.isdir(name) and RunDir.holds_run(Path(name))
+
+
+def is_adapter(name: str) -> bool:
+    """Whether it has an adapter's config. Trainers often leave the model's config.json beside that."""
+    return _files_of(name).find(ADAPTER_CONFIG) is not None
 
 
 def _needs_own_code(config: dict[str, Any]) -> bool:
@@ -83,14 +95,15 @@ def _needs_own_code(config: dict[str, Any]) -> bool:
     return "auto_map" in config and str(config.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
-def _files_and_config(name: str) -> tuple[ModelFiles, dict[str, Any]]:
-    """The config is a model's or an adapter's."""
+def _files_of(name: str) -> ModelFiles:
     if not name:
         raise InputError(f"The model's name is empty. {MODEL_CHOICES}")
-    files = ModelFiles(name)
+    return ModelFiles(name)
+
+
+def _files_and_config(name: str) -> tuple[ModelFiles, dict[str, Any]]:
+    files = _files_of(name)
     config = files.read_json("config.json")
-    if config is None and (adapter := files.read_json(ADAPTER_CONFIG)) is not None:
-        config = {"peft_type": None, **adapter}
     if config is None:
         raise InputError(f"{name} is no run directory, and no config.json was found for it. {MODEL_CHOICES}")
     return files, config
@@ -104,9 +117,10 @@ def _read_run(name: str, trusted: bool) -> Source:
         print(message, file=sys.stderr)
     tokenizer, section = load_tokenizer(str(run.tokenizer)), ModelConfig.model_validate(record.config.get("model"))
     if section.base is None or (saved.spec and not section.lora):  # the checkpoint has all of an MPT
-        return Source(
-            name, MptPredictor(MPT.from_weights(ModelSpec(**saved.spec), saved.weights)), tokenizer, saved.step
-        )
+        mpt = MPT.from_weights(ModelSpec(**saved.spec), saved.weights)
+        if run.base.is_dir():
+            add_stop_ids(mpt, read_stop_ids(ModelFiles(str(run.base))))
+        return Source(name, MptPredictor(mpt), tokenizer, saved.step)
     blueprint = _trusted(name, Blueprint(run.base, section, record.config["data"]["seq_len"]), trusted)
     model, facts = blueprint.with_weights(saved.weights), blueprint.facts
     base = _base_name(run, section.base)
@@ -116,8 +130,9 @@ def _read_run(name: str, trusted: bool) -> Source:
 
 def _base_name(run: RunDir, base: BaseConfig) -> str:
     """The pinned copy stands in for a run, which trains on, and for a folder that is gone or is itself an adapter."""
-    is_hub_name = not os.path.isabs(base.location)
-    return base.location if is_hub_name or os.path.isfile(os.path.join(base.location, "config.json")) else str(run.base)
+    place = base.location
+    stands = not os.path.isabs(place) or (os.path.isfile(os.path.join(place, "config.json")) and not is_adapter(place))
+    return place if stands else str(run.base)
 
 
 def _trusted(name: str, blueprint: Blueprint, trusted: bool) -> Blueprint:
@@ -135,20 +150,54 @@ def _read_pinned(name: str, trusted: bool) -> Source:
     return Source(name, predictor_of(blueprint.with_weights({}), blueprint.facts.start_ids), tokenizer)
 
 
-def _read_adapter(files: ModelFiles, settings: dict[str, Any], trust_remote_code: bool) -> Source:
-    base, where = settings.get("base_model_name_or_path"), f"base_model_name_or_path in its {ADAPTER_CONFIG}"
-    if not isinstance(base, str):
-        raise InputError(f"The adapter {files.name} names no model. Set {where}.")
-    try:
-        whole = (
-            is_run(base) or os.path.isfile(os.path.join(base, FACTS)) or "peft_type" not in _files_and_config(base)[1]
+def read_adapter(name: str, *, base: str | None = None, trust_remote_code: bool = False) -> Source:
+    """Merges a peft adapter into `base`, which is by default the model that it names."""
+    files = ModelFiles(name)
+    written = files.read_json(ADAPTER_CONFIG) or {}
+    settings = usable_settings(name, written)
+    named, where = base or written.get("base_model_name_or_path"), f"base_model_name_or_path in its {ADAPTER_CONFIG}"
+    if not named or not isinstance(named, str):
+        raise InputError(f"The adapter {name} names no model. Set {where}.")
+    beside_weights = files.is_local and files.has_weights()
+    if beside_weights and not (os.path.isdir(named) and os.path.samefile(named, name)):
+        raise InputError(
+            f"{name} holds both a whole model and an adapter, which may be merged into it already. transformers would "
+            f"apply the adapter to these weights, and peft to {named}. To use the weights alone, move {ADAPTER_CONFIG} "
+            "away. To use the adapter, move it to a folder of its own."
         )
-        if not whole:
-            raise InputError("It is an adapter too.")
-        source = read_source(base, trust_remote_code=trust_remote_code)
+    try:
+        base = named if beside_weights else find_base(named, name)
+        source = (
+            _read_without_adapter(name, trust_remote_code)
+            if beside_weights
+            else _read_base(base, settings.get("revision"), trust_remote_code)
+        )
     except InputError as error:
-        raise InputError(f"The adapter {files.name} needs {base}, by {where}. {error}") from error
-    adapter = apply_adapter_folder(source.predictor.module, files, settings, base)
-    source.predictor.module.eval()
-    tokenizer = load_tokenizer(files.name) if files.find("tokenizer.json") else source.tokenizer
-    return replace(source, name=files.name, tokenizer=tokenizer, step=None, adapter=adapter)
+        raise InputError(f"The adapter {name} needs {named}, by {where}. {error}") from error
+    tokenizer, start_ids = read_tokenizer(files)
+    if tokenizer is None:
+        tokenizer, start_ids = source.tokenizer, source.predictor.start_ids
+    # Some models have a token or two more than rows, which is no doing of the adapter's.
+    known = source.tokenizer.vocab_size if source.tokenizer else 0
+    tokens = tokenizer.vocab_size if tokenizer and tokenizer.vocab_size > known else 0
+    model, adapter = merge_adapter_folder(source.predictor.module, files, settings, base, tokens)
+    add_stop_ids(model, [*source.predictor.stop_ids, *read_stop_ids(files)])
+    predictor = MptPredictor(model) if isinstance(model, MPT) else StockPredictor(model, start_ids)
+    return Source(name, predictor, tokenizer, adapter=adapter)
+
+
+def _read_base(name: str, revision: str | None, trust_remote_code: bool) -> Source:
+    if revision not in (None, "", "main") and not ModelFiles(name).is_local:
+        name = download_revision(name, str(revision))
+    if is_adapter(name):
+        raise InputError("It is an adapter too. Export that one merged, and name the export.")
+    return read_source(name, trust_remote_code=trust_remote_code)
+
+
+def _read_without_adapter(folder: str, trust_remote_code: bool) -> Source:
+    """transformers would apply an adapter that it finds beside the weights, whatever its settings make it import."""
+    with TemporaryDirectory() as links:
+        for path in Path(folder).absolute().iterdir():
+            if path.name != ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path)
+        return read_source(links, trust_remote_code=trust_remote_code)

@@ -1,5 +1,6 @@
 """Causal models other than MPT, run by transformers' own classes. Code that comes with a model is not run unasked."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from nightrun.data import Tokenizer, load_tokenizer
+from nightrun.data.hub_privacy import keep_hub_private
 from nightrun.errors import InputError
-from nightrun.files import encoding_by_mark
 from nightrun.inference.branches import Branches
+from nightrun.inference.end_tokens import stop_ids_of
 from nightrun.inference.model_files import MODEL_CHOICES, ModelFiles, first_line
 from nightrun.inference.readers import Reader
 from nightrun.inference.stock_branches import MaskedBranches, PlainBranches, reach_of, takes_trees
@@ -29,13 +31,7 @@ class StockPredictor:
         self.max_length: int | None = None if alibi else getattr(text_config, "max_position_embeddings", None)
         self.reach = reach_of(self.module.config)
         self.start_ids = start_ids
-        stop = self.module.generation_config.eos_token_id
-        self.stop_ids: list[int] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
-        if not all(isinstance(token, int) for token in self.stop_ids):
-            raise InputError(
-                f"The generation_config.json of {self.module.name_or_path} gives {stop!r} as eos_token_id. "
-                "Make it a whole number, or a list of them."
-            )
+        self.stop_ids = stop_ids_of(model)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return self.module(input_ids, use_cache=False).logits
@@ -62,6 +58,7 @@ def load_with_transformers(name: str, *, trust_remote_code: bool = False) -> Any
     """The fp32 model. One with missing weights, which transformers would fill at random, is refused."""
     from transformers import AutoModelForCausalLM
 
+    keep_hub_private()
     try:
         with quiet_transformers():
             # Every release reads `torch_dtype`; only the newer ones know it as `dtype`.
@@ -84,8 +81,14 @@ def load_with_transformers(name: str, *, trust_remote_code: bool = False) -> Any
 def check_settings_files(files: ModelFiles) -> None:
     """transformers passes over a generation_config.json that it cannot read, and the model then misses its stops."""
     for file in ("config.json", "generation_config.json"):
-        if files.read_json(file) is not None and (path := files.find(file)) and encoding_by_mark(path.read_bytes()):
-            raise InputError(f"{path} has a byte-order mark, which transformers cannot read. Save it as plain UTF-8.")
+        if files.read_json(file) is not None and (path := files.find(file)):
+            try:
+                json.loads(path.read_text(encoding="utf-8"))  # as transformers reads it
+            except ValueError as error:
+                raise InputError(
+                    f"{path} has a byte-order mark or is not UTF-8, so transformers cannot read it. "
+                    "Save it as plain UTF-8."
+                ) from error
 
 
 def check_causal(name: str, config: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A LoRA run as an adapter that peft applies to its starting model."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from nightrun.errors import InputError
 from nightrun.export.hf.check import Reference
 from nightrun.export.hf.writing import DTYPES
 from nightrun.export.limits import check_finite, check_in_range
-from nightrun.inference.model_files import first_line
-from nightrun.inference.sources import Source, read_source
-from nightrun.inference.stock import load_with_transformers, quiet_transformers
+from nightrun.inference.adapters.location import public_name
+from nightrun.inference.sources import Source, is_adapter, read_adapter
+from nightrun.inference.stock import quiet_transformers
 from nightrun.inference.tuning.lora import ADAPTER_CONFIG, Adapter
-from nightrun.model import MPT
+from nightrun.rundir import RunDir
 
 _MERGE = "Leave out --adapter to export the merged model."
 
@@ -22,36 +21,38 @@ _MERGE = "Leave out --adapter to export the merged model."
 def adapter_of(source: Source) -> Adapter:
     if source.adapter is None:
         raise InputError(f"{source.name} was not trained with `model.lora`, so it has no adapter. Leave out --adapter.")
+    if source.step is not None and is_adapter(source.adapter.base):  # the run started from an adapter on the hub
+        return replace(source.adapter, base=str(RunDir(Path(source.name)).base.absolute()))
     return source.adapter
 
 
-def write_adapter(folder: Path, adapter: Adapter, dtype: str) -> list[str]:
-    """Returns notes for the user."""
-    weights = {name: weight.to(DTYPES[dtype]) for name, weight in adapter.weights.items()}
-    for name, weight in weights.items():
-        check_finite(name, adapter.weights[name])
-        check_in_range(name, weight, dtype)
-    replace(adapter, weights=weights).save(folder)
-    if not os.path.exists(adapter.base):
+def write_adapter(folder: Path, out: Path, adapter: Adapter, dtype: str) -> list[str]:
+    """Writes to `folder` what will become `out`. Returns notes for the user."""
+    weights = dict(adapter.weights)
+    for name, weight in adapter.weights.items():
+        if weight.is_floating_point():
+            check_finite(name, weight)
+            weights[name] = weight.to(DTYPES[dtype])
+            check_in_range(name, weights[name], dtype)
+    name = public_name(adapter.base, out)
+    replace(adapter, base=name, weights=weights).save(folder)
+    if not Path(adapter.base).is_dir():
         return []
-    return [f"{ADAPTER_CONFIG} names its model by the path {adapter.base}. Change that before you publish it."]
+    return [
+        f"{ADAPTER_CONFIG} calls the model in {adapter.base} {name}. peft looks for that in the working directory, and "
+        "nightrun also in the folders above the adapter. To publish it, publish the model and put its name there."
+    ]
 
 
 @torch.no_grad()
-def check_adapter(folder: Path, source: Source, reference: Reference, dtype: str, own_code: bool) -> float:
-    """Applies it to the model that it names, which may have changed since the run took its copy."""
-    import peft
-
-    base = adapter_of(source).base
+def check_adapter(folder: Path, base: str, reference: Reference, dtype: str, own_code: bool) -> float:
+    """Has peft apply it to its model, which may have changed since the run took its copy."""
     try:
-        if isinstance(source.predictor.module, MPT):  # transformers ignores some of its settings, and reads no run
-            logits = read_source(folder).predictor.logits(reference.ids)
-        else:
-            with quiet_transformers():
-                model = load_with_transformers(base, trust_remote_code=own_code)
-                logits = peft.PeftModel.from_pretrained(model, folder).eval()(reference.ids, use_cache=False).logits
-    except Exception as error:  # peft raises nothing narrower
-        raise InputError(f"peft cannot apply the adapter to {base} ({first_line(error)}). {_MERGE}") from error
+        predictor = read_adapter(str(folder), base=base, trust_remote_code=own_code).predictor
+    except InputError as error:
+        raise InputError(f"peft cannot apply the adapter to {base} ({error.__cause__ or error}). {_MERGE}") from error
+    with quiet_transformers():
+        logits = predictor.logits(reference.ids)
     # Our side was merged before the adapter was rounded.
     rounding = 2 * torch.finfo(DTYPES[dtype]).eps
     return reference.compare(logits, "peft's", f"{base} may have changed since the run began. {_MERGE}", rounding)

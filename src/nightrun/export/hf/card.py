@@ -21,6 +21,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 name = "path/to/this/folder"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name{})"""
+# Unlike transformers' loader, peft's follows `revision` and makes room for added tokens.
+_LOAD_ADAPTER = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer, GenerationConfig
+
+name = "path/to/this/folder"
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoPeftModelForCausalLM.from_pretrained(name{})
+model.get_base_model().generation_config = GenerationConfig.from_pretrained(name)"""
 _CHAT = """\
 messages = [{"role": "user", "content": "Hello!"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
@@ -96,7 +105,8 @@ def _usage(source: Source, adapter: bool) -> list[str]:
     if source.tokenizer is None:
         return ["It has no tokenizer."]
     inputs = _CHAT if source.tokenizer.chat_template else _PROMPT
-    load = _LOAD.format(", trust_remote_code=True" if has_own_code(source.predictor.module) else "")
+    trust = ", trust_remote_code=True" if has_own_code(source.predictor.module) else ""
+    load = (_LOAD_ADAPTER if adapter else _LOAD).format(trust)
     title = "## Use\n\nThis needs peft, and the model that `adapter_config.json` names." if adapter else "## Use"
     return [title, "\n".join(["```python", load, inputs, _GENERATE, "```"])]
 

@@ -7,11 +7,14 @@ from nightrun.export.destination import export_folder
 from nightrun.export.hf.adapter import adapter_of, check_adapter, write_adapter
 from nightrun.export.hf.card import write_card
 from nightrun.export.hf.check import Reference, check_model, check_tokenizer
+from nightrun.export.hf.local_paths import remove_local_paths
 from nightrun.export.hf.mpt_config import refuse_ignored_settings
 from nightrun.export.hf.writing import DTYPES, has_own_code, round_weights, write_model, write_tokenizer
 from nightrun.export.limits import context_length
 from nightrun.export.outcome import WITHOUT_CHECK, Exported
+from nightrun.inference.end_tokens import GENERATION_CONFIG, write_stop_ids
 from nightrun.inference.sources import Source, read_source
+from nightrun.inference.tuning.lora import Adapter
 from nightrun.model import MPT
 
 
@@ -33,8 +36,9 @@ def export_huggingface(
         source = read_source(model)
         predictor, module, tokenizer = source.predictor, source.predictor.module, source.tokenizer
         context, notes = context_length(source, context), [] if check else [WITHOUT_CHECK]
-        if adapter:
-            notes += write_adapter(folder, adapter_of(source), dtype)
+        lora = adapter_of(source) if adapter else None
+        if lora:
+            notes += write_adapter(folder, out, lora, dtype)
         else:
             if isinstance(module, MPT):
                 refuse_ignored_settings(source.name, module.spec)
@@ -44,16 +48,19 @@ def export_huggingface(
             write_model(folder, module, dtype, context)
         if tokenizer is not None:
             write_tokenizer(folder, tokenizer, predictor)
+        elif predictor.stop_ids and not (folder / GENERATION_CONFIG).exists():
+            write_stop_ids(folder, predictor.stop_ids)
+        remove_local_paths(folder)
         write_card(folder, out.name, source, dtype, context, adapter=adapter)
-        error = _check(folder, source, reference, dtype, adapter) if reference else None
+        error = _check(folder, source, reference, dtype, lora) if reference else None
     return Exported(out, source.step, tokenizer is not None, error, tuple(notes))
 
 
-def _check(folder: Path, source: Source, reference: Reference, dtype: str, adapter: bool) -> float:
+def _check(folder: Path, source: Source, reference: Reference, dtype: str, adapter: Adapter | None) -> float:
     own_code = has_own_code(source.predictor.module)
     source.predictor.module.to("meta")  # The target loads its own copy.
     if source.tokenizer is not None:
         check_tokenizer(folder, source.tokenizer, source.predictor.start_ids)
     if adapter:
-        return check_adapter(folder, source, reference, dtype, own_code)
+        return check_adapter(folder, adapter.base, reference, dtype, own_code)
     return check_model(folder, reference, own_code)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from nightrun.checkpoint.base_model import read_facts
 from nightrun.config.model import ModelConfig
+from nightrun.inference.end_tokens import add_stop_ids, read_stop_ids
+from nightrun.inference.model_files import ModelFiles
 from nightrun.inference.predictor import MptPredictor, Predictor
 from nightrun.inference.stock import StockPredictor
 from nightrun.inference.tuning.lora import add_adapters, is_adapter_weight, starting_adapter_weight
@@ -41,6 +43,7 @@ class Blueprint:
             settings = self._model.model_dump(include={*_SPEC_KEYS, "alibi_bias_max", "attention"})
             with torch.device("meta"):
                 model = MPT(ModelSpec(**settings, seq_len=self._seq_len))
+            add_stop_ids(model, read_stop_ids(ModelFiles(str(self.folder))))
         else:
             network = empty_network(self.folder, self.facts, self._model)
             model = StockModel(network, self.facts.packing, self.facts.plain_head)

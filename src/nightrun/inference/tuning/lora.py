@@ -1,4 +1,4 @@
-"""Low-rank adapters through peft: adding them, their starting weights, merging, and peft's folder."""
+"""Low-rank adapters through peft: adding them to a run's model, their starting weights, merging and saving them."""
 
 import hashlib
 import json
@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from nightrun.checkpoint.base_model import Facts
 from nightrun.config import chosen
 from nightrun.config.model import LoraConfig, require_peft
-from nightrun.errors import InputError
 from nightrun.files import write_atomically
-from nightrun.inference.model_files import ModelFiles, first_line, problems_in
+from nightrun.model import MPT
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -33,7 +31,9 @@ class Adapter:
     def save(self, folder: str | Path) -> None:
         """Writes what `peft.PeftModel.from_pretrained` reads."""
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / ADAPTER_WEIGHTS, save(dict(self.weights), {"format": "pt"}))
+        # safetensors takes no tensors that share memory, as tied ones do.
+        weights = {name: each.clone(memory_format=torch.contiguous_format) for name, each in self.weights.items()}
+        write_atomically(folder / ADAPTER_WEIGHTS, save(weights, {"format": "pt"}))
         settings = {**self.settings, "base_model_name_or_path": self.base}
         write_atomically(folder / ADAPTER_CONFIG, json.dumps(settings, indent=2) + "\n")
 
@@ -85,6 +85,7 @@ def merge_adapters(network: nn.Module, lora: LoraConfig, facts: Facts, base: str
         for name, weight in network.named_parameters()
         if is_adapter_weight(name)
     }
+    weights |= _grown_vocabulary(network, facts)
     adapter = Adapter(base, settings | _settings(network, lora, facts), weights)
     for name in lora.layers_among(facts.linears):
         layer: Any = network.get_submodule(name)
@@ -94,44 +95,13 @@ def merge_adapters(network: nn.Module, lora: LoraConfig, facts: Facts, base: str
     return adapter
 
 
-class _Scale(BaseModel):
-    r: PositiveInt = 8  # peft's defaults
-    lora_alpha: FiniteFloat = 8
-
-
-def _check_settings(name: str, settings: dict[str, Any]) -> None:
-    if (kind := settings.get("peft_type")) != "LORA":
-        raise InputError(
-            f'The {ADAPTER_CONFIG} of {name} gives {json.dumps(kind)} as peft_type, and only "LORA" is read. '
-            "Correct it, or merge the adapter into its model first."
-        )
-    try:
-        _Scale.model_validate(settings, strict=True)
-    except ValidationError as error:
-        raise InputError(f"The {ADAPTER_CONFIG} of {name} is not usable ({problems_in(error)}). Correct it.") from error
-
-
-def apply_adapter_folder(network: nn.Module, files: ModelFiles, settings: dict[str, Any], base: str) -> Adapter:
-    """Merges an adapter that peft or an export wrote."""
-    require_peft()
-    import peft
-
-    _check_settings(files.name, settings)
-    weights = files.read_weights((ADAPTER_WEIGHTS, "adapter_model.bin"))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            known = {key: value for key, value in settings.items() if key in peft.LoraConfig.__dataclass_fields__}
-            # Its starting weights are overwritten, and some ways of making them would import code or change the base.
-            plain = {"task_type": None, "init_lora_weights": True, "megatron_config": None, "lora_dropout": 0.0}
-            wrapped = peft.PeftModel(network, peft.LoraConfig(**known | plain))  # type: ignore[arg-type]
-            report: Any = peft.set_peft_model_state_dict(wrapped, dict(weights))
-            if odd := [*report.unexpected_keys, *filter(is_adapter_weight, report.missing_keys)]:
-                raise ValueError(f"{odd[0]} is in only one of them")
-            wrapped.merge_and_unload()
-    except Exception as error:  # peft raises nothing narrower
-        raise InputError(
-            f"The adapter {files.name} does not fit {base}: {first_line(error)}. "
-            f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
-        ) from error
-    return Adapter(base, settings, weights)
+def _grown_vocabulary(network: Any, facts: Facts) -> dict[str, Tensor]:
+    """Returns the embedding and the head if they have more rows than the base's. peft stores them in that case too."""
+    if isinstance(network, MPT):
+        weights = dict.fromkeys(("transformer.wte.weight", "lm_head.weight"), network.transformer.wte.weight)
+    else:
+        ends = (network.get_input_embeddings(), network.get_output_embeddings())
+        modules = ((name, module) for name, module in network.named_modules() if module in ends)
+        weights = {key: weight for name, module in modules for key, weight in module.named_parameters(name)}
+    grown = any(len(weight) > facts.settings["vocab_size"] for weight in weights.values())
+    return {f"base_model.model.{name}": weight.detach() for name, weight in weights.items()} if grown else {}

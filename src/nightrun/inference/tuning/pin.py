@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from nightrun.checkpoint.base_model import Facts, seal_base
+from nightrun.data import load_tokenizer
 from nightrun.errors import InputError, NightrunError
+from nightrun.inference.end_tokens import read_stop_ids, write_stop_ids
 from nightrun.inference.model_files import ModelFiles, first_line
 from nightrun.inference.mpt_folder import read_mpt
-from nightrun.inference.sources import is_run, read_source
+from nightrun.inference.sources import is_adapter, is_run, read_source
 from nightrun.inference.stock import quiet_transformers
 from nightrun.inference.tuning import self_checks
 from nightrun.inference.tuning.blueprint import Blueprint
@@ -38,12 +41,13 @@ _USUAL_LENGTH = 2048
 def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str, Any]:
     """Fills the empty `folder`. Returns its digest, and for a run the step that was taken."""
     files = ModelFiles(str(RunDir(Path(name)).tokenizer) if is_run(name) else name)
-    config, step = (None if is_run(name) else files.read_json("config.json")), None
+    config, step = (None if is_run(name) or is_adapter(name) else files.read_json("config.json")), None
     if config and config.get("model_type") == "mpt":
-        facts = _pin_mpt(read_mpt(files, config, as_stored=True), folder)
+        facts, stop_ids = _pin_mpt(read_mpt(files, config, as_stored=True), folder), read_stop_ids(files)
     else:
         source = read_source(name, trust_remote_code=trust_remote_code)
         network, predictor, step = source.predictor.module, source.predictor, source.step
+        stop_ids = predictor.stop_ids
         facts = _pin_mpt(network, folder) if isinstance(network, MPT) else _pin_stock(network, folder)
         facts = replace(facts, max_length=predictor.max_length, reach=predictor.reach, start_ids=predictor.start_ids)
         if source.tokenizer and not files.find("tokenizer.json"):  # an older form, or that of an adapter's base
@@ -53,10 +57,22 @@ def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str
             shutil.copyfile(path, folder / file)
     if facts.is_mpt and config and (folder / "tokenizer.json").exists():  # it may name the end token
         (folder / "config.json").write_text(json.dumps({"eos_token_id": config.get("eos_token_id")}))
+    if facts.is_mpt and _lacks_stop_ids(folder, stop_ids):
+        write_stop_ids(folder, stop_ids)
     digest = seal_base(folder, facts)
     if not facts.is_mpt:
         _check_rebuilt(network, folder)
     return {"digest": digest, "step": step}
+
+
+def _lacks_stop_ids(folder: Path, stop_ids: list[int]) -> bool:
+    """Whether they need a file of their own. That changes the digest, by which a run finds its starting model again."""
+    if not (folder / "tokenizer.json").exists():
+        return len(stop_ids) > 1  # one is the end token of the tokenizer that the user will name
+    if lacking := set(stop_ids) - set(read_stop_ids(ModelFiles(str(folder)))):
+        with suppress(InputError):  # its end token may be left to `data.end_token`
+            lacking.discard(load_tokenizer(str(folder)).end_id)
+    return bool(lacking)
 
 
 def _pin_mpt(model: MPT, folder: Path) -> Facts:
