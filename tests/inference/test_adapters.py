@@ -237,3 +237,12 @@ def test_an_adapter_adds_its_end_tokens_to_those_of_its_model(adapter, tmp_path)
     edit_settings(outs[1], base_model_name_or_path=read_source(adapter).adapter.base)
     for each in (adapter, pinned(adapter, tmp_path / "pinned"), *outs):
         assert read_source(each).predictor.stop_ids == [256, 7, 8]
+
+
+def test_a_gguf_file_has_the_head_that_an_adapter_untied(bases, tmp_path):
+    from gguf import GGUFReader
+
+    folder = save_kind(tmp_path / "adapter", bases(), KINDS["head"])
+    tensors = GGUFReader(export_gguf(folder, tmp_path / "out.gguf", check=False).path).tensors
+    head = next(torch.tensor(tensor.data) for tensor in tensors if tensor.name == "output.weight")
+    assert torch.equal(head, read_source(folder).predictor.module.lm_head.weight)

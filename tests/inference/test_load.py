@@ -151,7 +151,7 @@ def test_a_hub_name_loads_the_files_that_the_hub_gives(mpt_folder, monkeypatch):
 
     def download(repository, file):
         if repository != "someone/mpt":
-            raise ConnectionError("no such repository")
+            raise ValueError("no such repository")
         if not (mpt_folder / file).exists():
             raise EntryNotFoundError(file)
         return mpt_folder / file

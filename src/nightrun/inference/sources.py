@@ -166,7 +166,7 @@ def read_adapter(name: str, *, base: str | None = None, trust_remote_code: bool 
             "away. To use the adapter, move it to a folder of its own."
         )
     try:
-        base = named if beside_weights else find_base(named, name)
+        base = named if base or beside_weights else find_base(named, name)
         source = (
             _read_without_adapter(name, trust_remote_code)
             if beside_weights

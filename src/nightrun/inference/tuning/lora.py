@@ -16,6 +16,7 @@ from nightrun.checkpoint.base_model import Facts
 from nightrun.config import chosen
 from nightrun.config.model import LoraConfig, require_peft
 from nightrun.files import write_atomically
+from nightrun.inference.adapters.reshaping import untie
 from nightrun.model import MPT
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -87,8 +88,9 @@ def merge_adapters(network: nn.Module, lora: LoraConfig, facts: Facts, base: str
     }
     weights |= _grown_vocabulary(network, facts)
     adapter = Adapter(base, settings | _settings(network, lora, facts), weights)
-    for name in lora.layers_among(facts.linears):
-        layer: Any = network.get_submodule(name)
+    layers: dict[str, Any] = {name: network.get_submodule(name) for name in lora.layers_among(facts.linears)}
+    untie(network, [layer.get_base_layer() for layer in layers.values()])
+    for name, layer in layers.items():
         layer.merge()
         network.set_submodule(name, layer.get_base_layer())
     vars(network).pop("peft_config", None)
