@@ -126,7 +126,8 @@ def _load(network: Any, folder: Path, settings: dict[str, Any]) -> Any:
     if ranges := settings.get("layer_replication"):
         reshaping.repeat_layer_types(network, ranges)
     given = {key: value for key, value in deepcopy(settings).items() if value is not None}  # peft edits its lists
-    wrapped = peft.PeftModel(network, peft.LoraConfig(**given | {"task_type": None, "inference_mode": True}))
+    given.update(task_type=None, inference_mode=True)
+    wrapped = peft.PeftModel(network, peft.LoraConfig(**given))
     renamed = getattr(network, "_checkpoint_conversion_mapping", None)
     try:
         report = wrapped.load_adapter(str(folder), "default", torch_device="cpu", key_mapping=renamed)
