@@ -53,7 +53,7 @@ def merge_adapter_folder(
     _check_weights(files.name, weights, settings)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_transformers(), _warnings_as_errors():
-            network = with_head(model) if isinstance(model, MPT) else model
+            network: Any = with_head(model) if isinstance(model, MPT) else model
             rows = reshaping.stored_rows(network, weights) or max(tokens, len(network.get_input_embeddings().weight))
             reshaping.resize_vocabulary(network, rows)
             ids = _probe(rows, settings)
