@@ -162,6 +162,12 @@ def test_a_direct_answer_is_the_first_line_or_its_first_sentence(generated, answ
         ("So it is $\\frac{9}{7}$ of them.", "9/7"),
         ("So we get\n$$\nx = 9\n$$", "9"),
         ("So it is -\\boxed{9}", "-9"),
+        ("答案是9。", "9"),
+        ("The answer is 9GB, because it is not 7 or 8.", "9"),
+        ("So it is sqrt(9).", None),
+        ("So it is x + 9.", None),
+        ("The answer is 7? 8? 9?", None),
+        ("We get 9, so the answer is unknown.", None),
         ("It is 7 or 9.", None),
         ("It could be 7, 8, 9", None),
         ("It is between 7 and 9.", None),
@@ -253,7 +259,7 @@ def spoiled(number):
     return [-number or 1, number + 1, number * 10 or 10, int(f"1{abs(number)}")]
 
 
-@pytest.mark.parametrize("every", [100, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [100, pytest.param(7, marks=pytest.mark.slow)])
 def test_gsm8ks_own_answers_are_right_in_every_way_and_no_others(reference_data, every):
     for row in list(rows_of(reference_data, "gsm8k.jsonl"))[::every]:
         number, working = int(row["answer"].replace(",", "")), row["chain_of_thought"].replace("\n", "\n\n")

@@ -87,5 +87,8 @@ def places_named(given: Any, options: Sequence[str]) -> set[int]:
 
 
 def _whole_number(given: Any) -> int | None:
-    match = re.fullmatch(r"\s*(\d{1,9})(\.0+)?\s*", str(given), re.ASCII)
-    return int(match[1]) if match else None
+    """Spreadsheets also write 1 as 1.0 and as 1E+00."""
+    if not re.fullmatch(r"\s*\d{1,9}(\.\d*)?([eE]\+?\d\d?)?\s*", str(given)):
+        return None
+    number = float(given)
+    return int(number) if number.is_integer() else None

@@ -52,9 +52,9 @@ _OPTIONAL_FIELDS = {
 }
 _TASK_FIELDS = tuple(dict.fromkeys(name for names in (*_FIELDS.values(), *_OPTIONAL_FIELDS.values()) for name in names))
 # Other datasets keep a part of the question or the answer in these. Any further field is taken for a note.
-_FOREIGN_FIELDS = ("question", "passage", "paragraph", "article", "story", "instruction", "input", "prompt", "options")
-_FOREIGN_FIELDS += ("answers", "alias", "cot", "chain of thought", "chain-of-thought")
-_NAMES = (*_TASK_FIELDS, *_FOREIGN_FIELDS)
+_QUESTION_FIELDS = ("question", "passage", "paragraph", "article", "story", "instruction", "input", "prompt", "options")
+_ANSWER_FIELDS = ("answers", "alias", "cot", "chain of thought", "chain-of-thought")
+_NAMES = (*_TASK_FIELDS, *_QUESTION_FIELDS, *_ANSWER_FIELDS)
 _SUFFIXES = "jsonl?|ndjson|txt|csv|tsv|parquet|arrow|feather|gz|zst|bz2|xz"
 _FORMS = (
     "`query`, `choices` and `gold`; `context_options`, `continuation` and `gold`; "
@@ -202,7 +202,7 @@ def _fields(content: dict[str, Any] | BadRecord) -> dict[str, Any]:
 def _row(fields: dict[str, Any], line: int, labelled: bool, *, typed: bool) -> Row:
     """Unless the file is `typed`, every cell is text, and a list is written out in one."""
     if (form := form_of(fields)) is None:
-        raise BadRecord(f"not a row of an evaluation task. It needs {_FORMS}.")
+        raise BadRecord(_what_is_missing(fields))
     context, answer = _FIELDS[form]
     contexts = _texts(fields, context, MAX_CONTEXT_CHARACTERS, several=form is Form.SCHEMA)
     answers = _texts(fields, answer, MAX_ANSWER_CHARACTERS, several=form is Form.MULTIPLE_CHOICE)
@@ -222,10 +222,17 @@ def _row(fields: dict[str, Any], line: int, labelled: bool, *, typed: bool) -> R
     return row
 
 
+def _what_is_missing(fields: dict[str, Any]) -> str:
+    for names in _FIELDS.values():
+        if all(name in fields for name in names):
+            return f"`{next(name for name in names if fields[name] is None)}` is null. Fill it in, or remove the row."
+    return f"not a row of an evaluation task. It needs {_FORMS}, and has {reprlib.repr(list(fields))}."
+
+
 def _with_aliases_and_reasoning(row: Row, fields: dict[str, Any], typed: bool) -> Row:
     if not is_blank(aliases := fields.get("aliases")):
         is_list = isinstance(aliases, str) and re.fullmatch(r"""(?s)\s*\[\s*(['"].*)?\]\s*""", aliases)
-        several = isinstance(aliases, list) or bool(is_list) or (not typed and bool(re.search(r"[\[,;|\n]", aliases)))
+        several = isinstance(aliases, list) or bool(is_list) or (not typed and bool(set("[,;|\n") & set(str(aliases))))
         row = replace(row, aliases=_texts(fields, "aliases", MAX_ANSWER_CHARACTERS, several=several))
     if not is_blank(fields.get("chain_of_thought")):
         return replace(row, reasoning=_texts(fields, "chain_of_thought", MAX_ANSWER_CHARACTERS, several=False)[0])

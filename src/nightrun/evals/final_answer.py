@@ -23,15 +23,17 @@ _EXPLANATION = re.compile(
     r"| [\u2013\u2014-] (?=[A-Za-z]{3})"
 )
 _HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|either|could (?:also )?be|might be)\b")
-_SECOND_GUESS = re.compile(r"(?i)[\s$*.,?(]{0,8}(?:or|maybe|perhaps|it (?:could|might) (?:also )?be)\b")
+_SECOND_GUESS = re.compile(r"(?i)[\s$*.,?(]{0,8}(?:or|maybe|perhaps|it (?:could|might) (?:also )?be)\b|\? ?(?=\W?\d)")
+_NO_ANSWER = re.compile(r"(?i)\W*(?:unknown|unclear|undefined|none|impossible|not)\b")
+_PART_OF_MORE = re.compile(r"(?:[-+/^]|\w \*|\w\() ?$")  # as in x + 12 and sqrt(12)
 _RETRACTION = re.compile(r"(?i)\b(?:actually|no,|oops|correction|mistake|wrong|instead|sorry)")
 _AMOUNT = r"(?:\\?[$£€¥₹] ?)?-?(?:\d+(?:[,.]\d+)*|\.\d+)(?:e[-+]?\d+)?"
 # A formula between LaTeX's delimiters, in which `$5 and $6` is none; a fraction; or a number with what is joined to it.
 _VALUE = re.compile(
     r"\$\$[^$]+\$\$|(?<![\\\w])\$(?![^$]*\b[a-z]{2,} )[^$\n]+\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]|\*\*[^*\n]*\d[^*\n]*\*\*"
-    r"|(?<![\w.])[-(\[]*(?:\d+ ?)?(?:\\frac|\\sqrt|π)(?:\S*[\w}π)\]])?"
-    r"|(?<![\w.])-?[(\[][-\d./ ]+,[-\d./, ]+[)\]]"
-    rf"|(?<![\w.])(?:-|minus |negative )?{_AMOUNT}(?: \d+/\d+)?(?:(?: ?[-+*/^] ?| x |:){_AMOUNT})*"
+    r"|(?<![A-Za-z\d_.])[-(\[]*(?:\d+ ?)?(?:\\frac|\\sqrt|π)(?:\S*[\w}π)\]])?"
+    r"|(?<![A-Za-z\d_.])-?[(\[][-\d./ ]+,[-\d./, ]+[)\]]"
+    rf"|(?<![A-Za-z\d_.])(?:-|minus |negative )?{_AMOUNT}(?: \d+/\d+)?(?:(?: ?[-+*/^] ?| x |:){_AMOUNT})*"
     r"(?:[\w\\^{}π]+|%| (?:percent|hundred|thousand|[mb]illion|and a half|pi|squared)\b)?"
 )
 # What stands between two values of a list.
@@ -108,8 +110,9 @@ def first_sentence(text: str) -> str:
 
 def _without_explanation(sentence: str) -> str:
     """The 12 of "12, because there are 3 rows of 4". The 12 of "12 (or 13)" does not stand alone."""
-    if (reason := _EXPLANATION.search(sentence)) and not readings(sentence) and not _HEDGE.search(sentence):
-        return sentence[: reason.start()]
+    if (reason := _EXPLANATION.search(sentence)) and not readings(sentence):
+        is_hedged = _HEDGE.search(sentence) and not reason[0].endswith(("because", "since"))
+        return sentence if is_hedged else sentence[: reason.start()]
     # Brackets after a space may hold the working, which would read as a product: "12 (3 * 4)".
     working = re.fullmatch(r"([$*]*-?[\d.,]+[$*]*) \([^()]*\d ?[-+*/x\u00d7] ?[\d$][^()]*\)", sentence)
     return working[1] if working and not _HEDGE.search(sentence) else sentence
@@ -155,6 +158,8 @@ def final_answer(text: str, *, numeric: bool, reasons: bool, cut: bool = False) 
             if retraction and re.search(r"\d", after[retraction.end() :]):
                 return _conclusion(after[retraction.end() :])
             return statement.answer
+        if _NO_ANSWER.match(statement.answer) and not re.search(r"\d", text[statement.end :]):
+            return ""
         if numeric and re.search(r"\d", statement.answer):
             return "" if cut else _conclusion(text[statement.start :])
     text = text[:finished].strip()
@@ -193,7 +198,7 @@ def _last_value(sentence: str, values: list[re.Match[str]], *, first: bool) -> s
     before, after = sentence[: last.start()], sentence[last.end() :]
     if _DENIED.search(before.rstrip("$* ")) or re.match(r" (?:is not|is wrong|or\b(?! so\b))", after):
         return ""
-    if not first and re.match(r"(?i)or\b", sentence):
+    if _PART_OF_MORE.search(before) or (not first and re.match(r"(?i)or\b", sentence)):
         return ""
     if last is not values[0]:
         between = before[values[values.index(last) - 1].end() :]

@@ -112,7 +112,8 @@ def _measured(number: str, words: re.Match[str]) -> Quantity | None:
     unit, phrase = _unit_named(first, rest), f"{first} {rest}".strip()
     # Other letters that touch the number are variables, as in 12x, and so is one letter that ends the text.
     is_word = first in ("", "st", "nd", "rd", "th") or (words["space"] and (len(first) > 1 or rest[:1].isalpha()))
-    if not (unit or is_word) or _NO_UNIT.search(phrase):
+    is_symbol = len(first) > 1 and not first.islower()  # such as GB and kWh
+    if not (unit or is_word or is_symbol) or _NO_UNIT.search(phrase):
         return None
     counts = phrase if not unit or first.istitle() else ""
     return Quantity(value, unit, counts, _is_unworked(number))
