@@ -40,22 +40,25 @@ _COMMON = {
     "cluster": {"workers": 1, "threads": 1, "peak_tflops": 0.1},
 }
 _MPT = {"d_model": 64, "n_layers": 2, "n_heads": 2}
+_LION = {"name": "lion", "lr": 0.0005}
 RUNS = {
+    "lion": {
+        "model": _MPT | {"dropout": 0.1, "qk_ln": True, "clip_qkv": 2.0},
+        "data": {"mask_documents": True},
+        "optimizer": _LION | {"z_loss": 1e-4, "embedding_grad_scale": 0.1},
+    },
     "muon": {"model": _MPT, "optimizer": {"name": "muon"}},
     # Its odd sizes take the paths that nightrun's kernels leave to torch.
     "adamw": {
-        "model": {"d_model": 54, "n_layers": 1, "n_heads": 3, "dropout": 0.1, "qk_ln": True, "clip_qkv": 2.0},
-        "data": {"mask_documents": True},
-        "optimizer": {"update_clip": 1.0, "z_loss": 1e-4, "embedding_grad_scale": 0.1, "schedule": "wsd"},
+        "model": {"d_model": 54, "n_layers": 1, "n_heads": 3, "dropout": 0.1},
+        "optimizer": {"update_clip": 1.0, "schedule": "wsd"},
     },
-    "lion": {
-        "model": _MPT | {"attention": "reference"},
-        "train": {"reduction": "native"},
-        "optimizer": {"name": "lion", "lr": 0.0005},
-    },
+    "reference": {"model": _MPT | {"attention": "reference"}, "train": {"reduction": "native"}, "optimizer": _LION},
     "bf16": {"model": _MPT, "train": {"precision": "bf16"}},
     "lora": {"model": {"from": "llama", "lora": {"rank": 4, "dropout": 0.1}}, "data": {"seq_len": 32}},
 }
+# These take no square root. MKL's starts from an estimate by the processor, and each maker has its own.
+_SAME_FOR_ANY_MAKER = ("lion", "reference")
 
 
 def tolerance(name):
@@ -119,15 +122,12 @@ def _write_inputs(folder, *, llama):
         save_file(fixed, file, metadata={"format": "pt"})
 
 
-def _terms_of(fingerprint):
-    """The fingerprint as a key. With the instruction set held, the processor's maker is left out in fp32.
-
-    In bf16, torch asks the processor itself what it can do, so there AVX-512 and AMX count as well.
-    """
+def _terms_of(name, fingerprint):
+    """The fingerprint as a key, with just as much of the processor as the run's bits depend on."""
     terms = {key: value for key, value in fingerprint.items() if key != "arithmetic"}
-    if terms["precision"] == "fp32":
+    if name in _SAME_FOR_ANY_MAKER:
         terms["device"] = " ".join(terms["device"].split()[-2:])
-    else:
+    if terms["precision"] == "bf16":  # for which torch may ask the processor itself what it can do
         flags = Path("/proc/cpuinfo").read_text().split()
         terms["device"] += "".join(f" {flag}" for flag in ("avx512f", "avx512_bf16", "amx_bf16") if flag in flags)
     return ", ".join(f"{key} {value}" for key, value in sorted(terms.items()))
@@ -137,14 +137,18 @@ def train(name, folder):
     """Returns the run's terms, its losses with the validation loss last, and the digests of its bits."""
     _write_inputs(folder, llama=name == "lora")
     (folder / "config.yaml").write_text(yaml.safe_dump(merged(_COMMON, RUNS[name])))
-    environment = os.environ | examples.SAME_ON_ANY_X86 | {"NIGHTRUN_CACHE": str(folder / "cache")}
+    environment = os.environ | examples.ONE_INSTRUCTION_SET | {"NIGHTRUN_CACHE": str(folder / "cache")}
     done = nightrun("train", "config.yaml", cwd=folder, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     outcome, fingerprint = examples.outcome_of(folder / "run"), examples.record_of(folder / "run")["fingerprint"]
     assert fingerprint["arithmetic"] == str(ARITHMETIC_VERSION)
     losses = [*outcome["losses"], outcome["val_loss"]]
     norms = list(examples.by_step(folder / "run" / "metrics.jsonl", "grad_norm").values())
-    return _terms_of(fingerprint), losses, {"weights": outcome["weights_sha256"], "figures": _digest(losses, norms)}
+    return (
+        _terms_of(name, fingerprint),
+        losses,
+        {"weights": outcome["weights_sha256"], "figures": _digest(losses, norms)},
+    )
 
 
 def read_record():

@@ -17,8 +17,8 @@ STEPS = 16
 PROMPT, IDS = "the heron", [5, 120, 33, 250, 78, 101]
 TEXT = "the heron <tide> mends a café’s net"
 
-# These hold torch, MKL and oneDNN to code that every x86 processor with AVX2 runs alike.
-SAME_ON_ANY_X86 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+# These make torch, MKL and oneDNN choose the same code on every x86 processor with AVX2.
+ONE_INSTRUCTION_SET = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 # Rounding moves a loss by far less. On other processors, torch also draws other dropout masks.
 LOSS_TOLERANCE = 1e-4 if platform.machine() == "x86_64" else 0.1
 

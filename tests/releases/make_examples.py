@@ -185,7 +185,7 @@ def main(release):
         return
     print(f"Making the examples of {release} with {Path(nightrun.__file__).parent}", flush=True)
     paths = os.pathsep.join(map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    environment = os.environ | examples.SAME_ON_ANY_X86 | {_INSIDE: "1", "PYTHONPATH": paths}
+    environment = os.environ | examples.ONE_INSTRUCTION_SET | {_INSIDE: "1", "PYTHONPATH": paths}
     unshare = ["unshare", "--map-root-user", "--mount", "--uts"]
     os.execvpe("unshare", [*unshare, sys.executable, "-m", __spec__.name, release], environment)
 

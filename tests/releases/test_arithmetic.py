@@ -33,7 +33,7 @@ def test_every_run_has_bits_on_record_for_the_pinned_torch(record):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "muon" else pytest.mark.slow) for name in arithmetic.RUNS]
+    "name", [pytest.param(name, marks=() if name == "lion" else pytest.mark.slow) for name in arithmetic.RUNS]
 )
 def test_a_short_run_has_the_bits_on_record(record, name, tmp_path):
     recorded = record["runs"][name]

@@ -68,7 +68,7 @@ def assert_holds(found, stored):
 
 
 def command(*arguments, statuses=(0,)):
-    done = nightrun(*arguments, env=os.environ | examples.SAME_ON_ANY_X86)
+    done = nightrun(*arguments, env=os.environ | examples.ONE_INSTRUCTION_SET)
     assert done.returncode in statuses, done.stdout + done.stderr
     return done.stdout
 
