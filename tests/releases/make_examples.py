@@ -24,6 +24,7 @@ from releases import examples, inputs
 from releases.examples import MADE_IN, STEPS, printed
 
 import nightrun
+from nightrun.config.data import DataConfig
 
 STOP_AT = 8
 _INSIDE = "NIGHTRUN_EXAMPLES_INSIDE"
@@ -70,6 +71,13 @@ RUNS = {
     # Its file is in Windows-1252. Its token cache is an example too.
     "cp1252": {"model": _MPT, "data": {"sources": {"notes": "notes.txt"}}, "optimizer": {"name": "lion"}},
 }
+# The first release did these unasked, and had no keys for them.
+_CUT = {"data": {"long_examples": "cut"}}
+_ONCE_GUESSED = {
+    "finished": _CUT,
+    "lora": _CUT,
+    "cp1252": {"data": {"sources": {"notes": {"path": "notes.txt", "encoding": "cp1252"}}}},
+}
 
 
 def command(*arguments):
@@ -103,8 +111,8 @@ def what_it_shows(run):
 def make_run(name, scratch):
     config = merged(_COMMON, RUNS[name]) | {"run_dir": (run := f"runs/{name}")}
     os.environ["NIGHTRUN_CACHE"] = str(MADE_IN / "cache" if name == "cp1252" else scratch / "cache")
-    if name == "cp1252" and "--encoding" in printed("data", "cat", "--help"):
-        config["data"]["sources"] = {"notes": {"path": "notes.txt", "encoding": "cp1252"}}
+    if "long_examples" in DataConfig.model_fields:
+        config = merged(config, _ONCE_GUESSED.get(name, {}))
     Path(f"{name}.yaml").write_text(yaml.safe_dump(config))
     undisturbed = scratch / name
     if name == "finished":
