@@ -66,6 +66,8 @@ class BaseConfig(Section):
     """Those that LoRA adds and trains."""
     trained_length: Count = 2048
     """The length that it was trained at, or its number of positions."""
+    own_loss: OwnLoss | None = None
+    """How the loss of its `forward` differs from the cross-entropy of its logits, if it does."""
 
 
 class ModelConfig(Section):
@@ -76,6 +78,12 @@ class ModelConfig(Section):
     """Run the Python code that comes with the model of `from`, if transformers does not have its architecture."""
     lora: LoraConfig | None = None
     """Freeze the model of `from`, and train low-rank adapters on it."""
+    own_loss: bool = True
+    """Train on the loss that the model of `from` computes itself, such as one that balances experts. With `false`,
+    train on the cross-entropy alone."""
+    router_aux_loss_coef: Number | None = Field(default=None, ge=0, le=1e6)
+    """The weight of a mixture of experts' balancing loss. Default: the model's own if its config has
+    `output_router_logits: true`, and otherwise 0."""
     preset: str | None = None
     """A named size, from `mpt-tiny` (the default) to `mpt-7b`. It sets the shape and the defaults of `data.seq_len`
     and `train.batch_size`. Keys given beside it win."""
@@ -133,6 +141,36 @@ class ModelConfig(Section):
             nearest = min(fitting, key=lambda heads: abs(heads - self.n_heads))
             raise ValueError(f"n_heads ({self.n_heads}) must divide d_model ({self.d_model}); try n_heads: {nearest}")
         return self
+
+    @model_validator(mode="after")
+    def _balances_a_trained_model(self) -> Self:
+        if self.router_aux_loss_coef and self.source is None:
+            raise ValueError("`router_aux_loss_coef` is for a mixture of experts; name one with `from`, or remove it")
+        if self.router_aux_loss_coef and not self.own_loss:
+            raise ValueError("`router_aux_loss_coef` adds a loss that `own_loss: false` leaves out; remove one")
+        return self
+
+    def loss_to_keep(self) -> OwnLoss | None:
+        """The starting model's own loss as the run trains on it, or None for the cross-entropy alone."""
+        found = self.base.own_loss if self.base and self.own_loss else None
+        if found and found.balance is not None and self.router_aux_loss_coef is not None:
+            return OwnLoss(balance=self.router_aux_loss_coef)
+        return found
+
+    def check_own_loss(self, *, padded: bool) -> None:
+        """Refuses a loss that cannot be trained on as the model means it. `padded` says if samples hold padding."""
+        loss = self.loss_to_keep() or OwnLoss()
+        if self.own_loss and self.router_aux_loss_coef is not None and loss.balance is None:
+            raise InputError(
+                f"`model.router_aux_loss_coef` is set, but {self.source} has no balancing loss that can be "
+                "weighted on its own. Remove it."
+            )
+        counted = "it would count the padding of chat examples" if padded and loss.counts_padding else None
+        if problem := loss.problem or counted:
+            raise InputError(
+                f"`model.from`: {self.source} computes its own loss in `forward`, and that cannot be kept: {problem}. "
+                "Set `model.own_loss: false` to train on the cross-entropy alone."
+            )
 
     def trained_parameters(self, vocab_size: int) -> int:
         return (self.base and self.base.adapter_parameters) or self.parameters(vocab_size)

@@ -25,6 +25,8 @@ FIXED = (
     "model.qk_ln",
     "model.alibi_bias_max",
     "model.lora",
+    "model.own_loss",
+    "model.router_aux_loss_coef",
     "data.seq_len",
     "data.holdout",
     "data.shuffle",

@@ -99,6 +99,7 @@ def prepare_job(
     config = with_batch_shape(config)
     corpus = prepare_corpus(_with_shared_cache(config), tokenizer, on_progress, of_format_1=recorded)
     tokenizer = tokenizer_of_run(config.data, tokenizer, corpus)
+    config.model.check_own_loss(padded=bool(corpus.packings))
     if start and has_chat(corpus) and config.data.pack:
         check_packing(start, "`data.pack` puts several examples in a sample", "Set `data.pack: false`")
     seq_len, holdout = chosen(config.data.seq_len), config.data.holdout

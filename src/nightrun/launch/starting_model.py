@@ -8,7 +8,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,8 @@ def find_starting_model(
     if wanted and found.origin.digest != wanted.digest:
         fix = f"Restore {RunDir(Path(config.run_dir)).base}, or use a new run_dir" if record else "Remove `model.base`"
         raise InputError(f"`model.from`: {name} has changed since it was pinned, and no whole copy is left. {fix}.")
+    if recorded and recorded.digest == found.origin.digest:  # A run goes on with the loss that it began with.
+        return replace(found, origin=found.origin.model_copy(update={"own_loss": recorded.own_loss}))
     return found
 
 

@@ -46,7 +46,7 @@ class Blueprint:
             add_stop_ids(model, read_stop_ids(ModelFiles(str(self.folder))))
         else:
             network = empty_network(self.folder, self.facts, self._model)
-            model = StockModel(network, self.facts.packing, self.facts.plain_head)
+            model = StockModel(network, self.facts.packing, self.facts.plain_head, self._model.loss_to_keep())
             for name, buffer in network.named_buffers():
                 if name in self.facts.tensors:
                     buffer.copy_(read_weight(self.folder, self.facts, name, buffer.shape))

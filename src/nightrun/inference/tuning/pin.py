@@ -23,6 +23,7 @@ from nightrun.inference.sources import is_adapter, is_run, read_source
 from nightrun.inference.stock import quiet_transformers
 from nightrun.inference.tuning import self_checks
 from nightrun.inference.tuning.blueprint import Blueprint
+from nightrun.inference.tuning.own_loss import find_own_loss
 from nightrun.inference.tuning.stock_model import dropouts_of
 from nightrun.inference.tuning.weights import write_weights
 from nightrun.model import MPT
@@ -39,7 +40,7 @@ _USUAL_LENGTH = 2048
 
 
 def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Fills the empty `folder`. Returns its digest, and for a run the step that was taken."""
+    """Fills the empty `folder`. Returns its digest, its own loss, and for a run the step that was taken."""
     files = ModelFiles(str(RunDir(Path(name)).tokenizer) if is_run(name) else name)
     config, step = (None if is_run(name) or is_adapter(name) else files.read_json("config.json")), None
     if config and config.get("model_type") == "mpt":
@@ -60,9 +61,10 @@ def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str
     if facts.is_mpt and _lacks_stop_ids(folder, stop_ids):
         write_stop_ids(folder, stop_ids)
     digest = seal_base(folder, facts)
+    own_loss = None if facts.is_mpt else find_own_loss(network)
     if not facts.is_mpt:
         _check_rebuilt(network, folder)
-    return {"digest": digest, "step": step}
+    return {"digest": digest, "step": step, "own_loss": own_loss and own_loss.model_dump()}
 
 
 def _lacks_stop_ids(folder: Path, stop_ids: list[int]) -> bool:
