@@ -34,7 +34,7 @@ def gradients(state, documents=None, seed=0):
 
 
 def logits_of(state):
-    return predictor_of(state.model.eval(), []).logits(IDS).detach()
+    return predictor_of(state.model.eval()).logits(IDS).detach()
 
 
 def moved_and_saved(job, state):
@@ -166,6 +166,6 @@ def test_a_tuned_mpt_keeps_the_end_tokens_of_its_starting_model(prepare, saved, 
     (start / "generation_config.json").write_text('{"eos_token_id": [256, 7]}')
     state = started(job := prepare(start))
     moved_and_saved(job, state)
-    assert predictor_of(state.model, []).stop_ids == [256, 7]  # as the run's own evaluations get it
+    assert predictor_of(state.model).stop_ids == [256, 7]  # as the run's own evaluations get it
     out = export_huggingface(job.config.run_dir, tmp_path / "out", check=False).path
     assert read_source(out).predictor.stop_ids == [256, 7]

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from nightrun import storage
+from nightrun.data.hub_privacy import keep_hub_private
 from nightrun.errors import InputError
 
 _NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -23,6 +24,8 @@ def download(repository: str, file: str) -> Path | None:
     """The file in the hub's cache, or None if the repository lacks it. An outage is waited for, and then raised."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, RepositoryNotFoundError
+
+    keep_hub_private()
 
     def attempt() -> Path | None:
         try:

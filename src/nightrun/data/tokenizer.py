@@ -74,9 +74,10 @@ class Tokenizer(ABC):
         return self.encode_batch([well_formed(text)])[0].tolist()
 
     def spelling(self, token: int) -> str:
-        """Of the end token or an added one, as a template writes it."""
+        """The token as the vocabulary has it, which for a special one is how a template writes it."""
         added = {each["id"]: each["content"] for each in self.spec.get("added_tokens", [])}
-        return self.end_token if token == self.end_id else added[token]
+        known = added | {self.end_id: self.end_token}
+        return known.get(token) or next(piece for piece, number in self.vocabulary.items() if number == token)
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -163,6 +164,9 @@ class Tokenizer(ABC):
 
     def _saved_settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {**_FIXED_SETTINGS, "eos_token": self.end_token, "pad_token": self.end_token}
+        # A template must find `bos_token` as it did in training, even if that was not at all.
+        if self.start_ids and "bos_token" not in (self.chat_template or ""):
+            settings["bos_token"] = self.spelling(self.start_ids[0])
         settings |= self.named_tokens | self.exported_settings
         if unusual := {name: token for name, token in self.named_tokens.items() if name not in _USUAL_NAMES}:
             settings["extra_special_tokens"] = unusual
@@ -177,8 +181,7 @@ class Tokenizer(ABC):
         """The `post_processor` of a tokenizer.json that puts `start_ids` before each text."""
         if not self.start_ids:
             return None
-        spellings = {number: token for token, number in self.vocabulary.items()}
-        start = {"id": "start", "ids": self.start_ids, "tokens": [spellings[number] for number in self.start_ids]}
+        start = {"id": "start", "ids": self.start_ids, "tokens": list(map(self.spelling, self.start_ids))}
         first, second = (
             [{"SpecialToken": {"id": "start", "type_id": number}}, {"Sequence": {"id": text, "type_id": number}}]
             for number, text in enumerate("AB")

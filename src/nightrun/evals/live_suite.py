@@ -49,13 +49,14 @@ def keep_suite(
     """Writes the file, unless it is there already for these tasks and settings."""
     settings, device = config.eval, chosen(config.train.device)
     recipe = [SUITE_FORMAT, settings, config.total_steps, config.tokens_per_step, device, tokenizer.digest, requests]
+    recipe.append(tokenizer.start_ids)
     key = xxhash.xxh3_128_hexdigest(ascii(recipe).encode())
     with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(file) as stored:
         if stored["key"].tobytes().decode() == key and stored.zip.testzip() is None:
             return
     builder, most, new_tokens = SuiteBuilder(tokenizer, device), settings.rows, settings.prompt_tokens
     if base:
-        builder = replace(builder, start_ids=base.start_ids, max_length=base.max_length, reach=base.reach)
+        builder = replace(builder, max_length=base.max_length, reach=base.reach)
         new_tokens = min(new_tokens, base.max_length // 2) if base.max_length else new_tokens
     if settings.is_budgeted and settings.budget and requests:
         costs = _row_costs(builder, requests)

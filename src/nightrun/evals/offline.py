@@ -81,7 +81,7 @@ def evaluate(
             f"{source.name} knows {predictor.vocab_size:,} tokens, and its tokenizer has {tokenizer.vocab_size:,}. "
             "Put the tokenizer.json that it was trained with beside it."
         )
-    builder = SuiteBuilder(tokenizer, hardware.device, seed, predictor.start_ids, predictor.max_length, predictor.reach)
+    builder = SuiteBuilder(tokenizer, hardware.device, seed, predictor.max_length, predictor.reach)
     suite = builder.build(requests)
     waiting, done, ended = list(reversed(suite.packs)), list[None](), threading.Event()
     workers, threads = min(hardware.workers, len(waiting)), torch.get_num_threads()

@@ -97,7 +97,6 @@ class SuiteBuilder:
     tokenizer: Tokenizer
     device: str
     seed: int = 0  # of the examples
-    start_ids: Sequence[int] = ()
     max_length: int | None = None
     reach: int | None = None
     brief: bool = False  # by default, an answer may only be as long as the task's own
@@ -182,7 +181,7 @@ class SuiteBuilder:
                 yield [(tokens, start) if start else (self._whole(tokens), 1) for tokens, start in split]
 
     def _encode(self, texts: Sequence[str]) -> list[Ints]:
-        start = np.array(self.start_ids, np.int32)
+        start = np.array(self.tokenizer.start_ids, np.int32)
         return [np.concatenate([start, ids.astype(np.int32)]) for ids in self.tokenizer.encode_batch(texts)]
 
     def _first(self, tokens: Ints) -> Ints:

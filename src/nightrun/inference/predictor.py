@@ -19,8 +19,6 @@ class Predictor(Protocol):
     max_length: int | None
     reach: int | None
     """The most tokens that `branches` reads at once in a trunk and a tree. Past it, it reads a text at a time."""
-    start_ids: list[int]
-    """What the model expects before any text."""
     stop_ids: list[int]
     """Tokens that end a text, beside the tokenizer's end token."""
 
@@ -41,7 +39,6 @@ class MptPredictor:
         self.vocab_size = module.spec.vocab_size
         self.max_length: int | None = None
         self.reach: int | None = None
-        self.start_ids: list[int] = []
         self.stop_ids = stop_ids_of(module)
 
     def logits(self, input_ids: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from nightrun.checkpoint.base_model import FACTS
 from nightrun.checkpoint.tensors import read_newest_weights
 from nightrun.config.model import BaseConfig, ModelConfig
 from nightrun.data import Tokenizer, load_tokenizer
+from nightrun.data.tokenizer_files import tokenizer_of_model
 from nightrun.errors import InputError
 from nightrun.inference.adapters.location import find_base
 from nightrun.inference.adapters.merging import merge_adapter_folder
@@ -24,7 +25,6 @@ from nightrun.inference.stock import (
     check_causal,
     check_settings_files,
     load_with_transformers,
-    read_tokenizer,
 )
 from nightrun.inference.tuning.blueprint import Blueprint, network_of, predictor_of
 from nightrun.inference.tuning.lora import ADAPTER_CONFIG, Adapter, merge_adapters
@@ -51,7 +51,6 @@ def read_source(model: str | Path, *, trust_remote_code: bool = False) -> Source
     To write a tuned run merged, save `predictor.module`: it is a plain `MPT` or a plain model of transformers, with
     `save_pretrained`, and LoRA's adapters are already folded in. To write it as a peft adapter, call
     `adapter.save(folder)`; `adapter` is None without LoRA, and `adapter.base` names the model that it applies to.
-    `predictor.start_ids` are the ids that the starting model's tokenizer put before a text.
     """
     name, trusted = os.path.expanduser(model), trust_remote_code or os.environ.get(TRUST_VARIABLE) == "1"
     if is_run(name):
@@ -62,15 +61,15 @@ def read_source(model: str | Path, *, trust_remote_code: bool = False) -> Source
         return read_adapter(name, trust_remote_code=trust_remote_code)
     files, config = _files_and_config(name)
     if config.get("model_type") == "mpt":
-        tokenizer = load_tokenizer(name) if files.find("tokenizer.json") else None
+        tokenizer = tokenizer_of_model(name)
         add_stop_ids(mpt := read_mpt(files, config), read_stop_ids(files))
         return Source(name, MptPredictor(mpt), tokenizer)
     own_code = trust_remote_code and _needs_own_code(config)
     if not own_code:
         check_causal(name, config)
     check_settings_files(files)
-    tokenizer, start_ids = read_tokenizer(files)
-    return Source(name, StockPredictor(load_with_transformers(name, trust_remote_code=own_code), start_ids), tokenizer)
+    tokenizer = tokenizer_of_model(name, trust_remote_code=trust_remote_code)
+    return Source(name, StockPredictor(load_with_transformers(name, trust_remote_code=own_code)), tokenizer)
 
 
 def check_exists(model: str) -> None:
@@ -115,7 +114,8 @@ def _read_run(name: str, trusted: bool) -> Source:
     saved = read_newest_weights(run.checkpoints, record.course)
     for message in saved.skipped:
         print(message, file=sys.stderr)
-    tokenizer, section = load_tokenizer(str(run.tokenizer)), ModelConfig.model_validate(record.config.get("model"))
+    tokenizer = load_tokenizer(str(run.tokenizer), as_written=True)
+    section = ModelConfig.model_validate(record.config.get("model"))
     if section.base is None or (saved.spec and not section.lora):  # the checkpoint has all of an MPT
         mpt = MPT.from_weights(ModelSpec(**saved.spec), saved.weights)
         if run.base.is_dir():
@@ -125,7 +125,8 @@ def _read_run(name: str, trusted: bool) -> Source:
     model, facts = blueprint.with_weights(saved.weights), blueprint.facts
     base = _base_name(run, section.base)
     adapter = merge_adapters(network_of(model), section.lora, facts, base) if section.lora else None
-    return Source(name, predictor_of(model, facts.start_ids), tokenizer, saved.step, adapter)
+    tokenizer = tokenizer.with_start_ids(record.start_of_prompts(tokenizer.start_ids, facts.start_ids))
+    return Source(name, predictor_of(model), tokenizer, saved.step, adapter)
 
 
 def _base_name(run: RunDir, base: BaseConfig) -> str:
@@ -146,8 +147,9 @@ def _trusted(name: str, blueprint: Blueprint, trusted: bool) -> Blueprint:
 
 def _read_pinned(name: str, trusted: bool) -> Source:
     blueprint = _trusted(name, Blueprint(Path(name)), trusted)
-    tokenizer = load_tokenizer(name) if Path(name, "tokenizer.json").is_file() else None
-    return Source(name, predictor_of(blueprint.with_weights({}), blueprint.facts.start_ids), tokenizer)
+    if tokenizer := tokenizer_of_model(name):
+        tokenizer = tokenizer.with_start_ids(tokenizer.start_ids or blueprint.facts.start_ids)
+    return Source(name, predictor_of(blueprint.with_weights({})), tokenizer)
 
 
 def read_adapter(name: str, *, base: str | None = None, trust_remote_code: bool = False) -> Source:
@@ -174,15 +176,13 @@ def read_adapter(name: str, *, base: str | None = None, trust_remote_code: bool 
         )
     except InputError as error:
         raise InputError(f"The adapter {name} needs {named}, by {where}. {error}") from error
-    tokenizer, start_ids = read_tokenizer(files)
-    if tokenizer is None:
-        tokenizer, start_ids = source.tokenizer, source.predictor.start_ids
+    tokenizer = tokenizer_of_model(name, trust_remote_code=trust_remote_code) or source.tokenizer
     # Some models have a token or two more than rows, which is no doing of the adapter's.
     known = source.tokenizer.vocab_size if source.tokenizer else 0
     tokens = tokenizer.vocab_size if tokenizer and tokenizer.vocab_size > known else 0
     model, adapter = merge_adapter_folder(source.predictor.module, files, settings, base, tokens)
     add_stop_ids(model, [*source.predictor.stop_ids, *read_stop_ids(files)])
-    predictor = MptPredictor(model) if isinstance(model, MPT) else StockPredictor(model, start_ids)
+    predictor = MptPredictor(model) if isinstance(model, MPT) else StockPredictor(model)
     return Source(name, predictor, tokenizer, adapter=adapter)
 
 

@@ -4,14 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nightrun.data import Tokenizer, load_tokenizer
 from nightrun.data.hub_privacy import keep_hub_private
 from nightrun.errors import InputError
 from nightrun.inference.branches import Branches
@@ -23,14 +20,13 @@ from nightrun.inference.stock_reader import Abilities, StockReader
 
 
 class StockPredictor:
-    def __init__(self, model: Any, start_ids: list[int]) -> None:
+    def __init__(self, model: Any) -> None:
         self.module = model
         self.vocab_size: int = self.module.get_input_embeddings().num_embeddings
         text_config = self.module.config.get_text_config()
         alibi = getattr(text_config, "alibi", False)  # Falcon's config counts positions even so
         self.max_length: int | None = None if alibi else getattr(text_config, "max_position_embeddings", None)
         self.reach = reach_of(self.module.config)
-        self.start_ids = start_ids
         self.stop_ids = stop_ids_of(model)
 
     def logits(self, input_ids: Tensor) -> Tensor:
@@ -106,32 +102,6 @@ def check_causal(name: str, config: dict[str, Any]) -> None:
     encoder = config.get("is_encoder_decoder") or "ForMaskedLM" in str(config.get("architectures"))
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or encoder:
         raise InputError(f"{name} is not a causal language model (its model_type is {kind!r}). {MODEL_CHOICES}")
-
-
-def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer | None, list[int]]:
-    """With the ids that it puts before a text. One in an older form, as OPT's, is converted by transformers."""
-    if file := files.find("tokenizer.json"):
-        return load_tokenizer(files.name), _start_ids(file)
-    if not any(map(files.find, ("vocab.json", "tokenizer.model"))):
-        return None, []
-    from transformers import AutoTokenizer
-
-    with TemporaryDirectory() as folder, quiet_transformers():
-        try:
-            AutoTokenizer.from_pretrained(files.name, trust_remote_code=False).save_pretrained(folder)
-        except Exception as error:  # transformers raises nothing narrower.
-            raise InputError(
-                f"transformers cannot read the tokenizer of {files.name}: {first_line(error)}. "
-                "Put a tokenizer.json beside the weights."
-            ) from error
-        return load_tokenizer(folder), _start_ids(Path(folder, "tokenizer.json"))
-
-
-def _start_ids(file: Path) -> list[int]:
-    import tokenizers
-
-    encoding = tokenizers.Tokenizer.from_file(str(file)).encode("a")
-    return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
 
 @contextmanager

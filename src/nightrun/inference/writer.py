@@ -36,7 +36,7 @@ class Writer:
 
     def encode(self, prompt: str, settings: Settings) -> list[int]:
         # In training, a document starts after the end token of the one before.
-        ids = self.predictor.start_ids + self.tokenizer.encode(prompt) or [self.tokenizer.end_id]
+        ids = self.tokenizer.start_ids + self.tokenizer.encode(prompt) or [self.tokenizer.end_id]
         self.check(ids, settings.max_new_tokens)
         return ids
 

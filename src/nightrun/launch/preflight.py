@@ -59,7 +59,9 @@ class Job:
         if self.start:
             self.start.install(run)
         if self.tasks or self.config.eval.prompts:
-            keep_suite(run.suite, self.config, self.tasks, self.tokenizer, self.start.facts if self.start else None)
+            facts, record = self.start.facts if self.start else None, run.read_record()
+            start_ids = record.start_of_prompts(self.tokenizer.start_ids, facts.start_ids if facts else [])
+            keep_suite(run.suite, self.config, self.tasks, self.tokenizer.with_start_ids(start_ids), facts)
         text = dump_config(self.config)
         if not run.config.exists() or run.config.read_bytes() != text.encode():
             write_config(run.config, text)

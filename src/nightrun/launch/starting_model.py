@@ -139,6 +139,8 @@ def _note_for(place: str, model: ModelConfig, cache: Path) -> Path | None:
     folder = Path(place)
     if RunDir.holds_run(folder):
         files = [folder / "run.json", *folder.glob("checkpoints/step-*/*"), *folder.glob("tokenizer/*")]
+    elif os.path.isfile(folder / "adapter_config.json"):
+        return None
     elif os.path.isfile(folder / "config.json") or os.path.isfile(folder / MANIFEST):
         files = list(folder.iterdir())
     else:

@@ -33,6 +33,10 @@ class RunRecord:
         """By `nightrun watch`, whose script has its own settings."""
         return self.course.amendments[0].changes.get("total_steps") == 0
 
+    def start_of_prompts(self, of_documents: list[int], of_base_model: list[int]) -> list[int]:
+        """The ids before a prompt. Format 1 put none before its documents, and those of its base before a prompt."""
+        return of_documents or (of_base_model if self.first_format == 1 else [])
+
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "RunRecord":
         content = migrated_run(content)

@@ -56,7 +56,7 @@ class Evaluator:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self._run.tokenizer))
+        return load_tokenizer(str(self._run.tokenizer), as_written=True)
 
     def agree_on_schedule(self, passes: Passes) -> Schedule:
         cost = 0
@@ -138,7 +138,7 @@ class Evaluator:
 
     def _score(self, passes: Passes, subject: Subject, answers: dict[int, str]) -> Table:
         group, temperature, pause = passes.group, self._config.eval.temperature, partial(_pause, passes)
-        predictor = predictor_of(subject.model, start_ids=[])  # the suite has them already
+        predictor = predictor_of(subject.model)
         scorer = Scorer(self._suite, predictor, self._tokenizer, temperature=temperature, pause=pause)
         with passes.autocast():
             for index, pack in enumerate(self._suite.packs):

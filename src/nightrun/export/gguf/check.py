@@ -24,12 +24,12 @@ def check_gguf(
     """The largest difference between logits, if they could be compared, and notes for the user."""
     if not llama_cpp.is_installed(llama_cpp.TOKENIZE):
         return None, [f"The file was not checked, because {llama_cpp.TOKENIZE} was not found. {_INSTALL}"]
-    expected = predictor.start_ids + tokenizer.encode(PROBE)
+    expected = tokenizer.start_ids + tokenizer.encode(PROBE)
     compare_ids(tokenizer, expected, llama_cpp.tokenize(path, PROBE), "llama.cpp", llama_cpp.ADVICE)
     if not llama_cpp.is_installed(llama_cpp.RESULTS):
         missing = f"{llama_cpp.RESULTS}, which newer builds have, was not found"
         return None, [f"llama.cpp splits text as we do. The logits were not checked, because {missing}."]
-    text = _start_of_probe(tokenizer, len(predictor.start_ids), min(max(context, _STRIDE), _MOST_TOKENS))
+    text = _start_of_probe(tokenizer, len(tokenizer.start_ids), min(max(context, _STRIDE), _MOST_TOKENS))
     ids, theirs = llama_cpp.logits(path, text, 2 * _MOST_TOKENS)
     with torch.no_grad():
         ours = predictor.logits(torch.tensor([ids]))[0, :, : theirs.shape[1]]

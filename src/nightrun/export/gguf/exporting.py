@@ -16,6 +16,7 @@ from nightrun.export.tokens import conversation_ids, stop_ids
 from nightrun.inference.sources import Source, read_source
 
 _MARK = "nightrun.exported"
+_END_TOKENS = 3  # eos, eot and eom
 _COMPOSES = "The tokenizer brings text to Unicode's NFC, and llama.cpp does not. Give it text in that form."
 _ADDS_START = (
     "llama.cpp puts the model's start token before a chat, and its template does not. "
@@ -54,14 +55,19 @@ def export_gguf(
             **_token_settings(source, tokenizer, vocabulary.tokens),
         }
         notes = write_gguf(file, network, vocabulary, metadata, dtype) + [_COMPOSES] * vocabulary.composes
-        if (chat := conversation_ids(tokenizer)) and predictor.start_ids not in ([], chat[:1]):
+        if (chat := conversation_ids(tokenizer)) and tokenizer.start_ids not in ([], chat[:1]):
             notes.append(_ADDS_START)
+        if len(stops := stop_ids(tokenizer, predictor)) > _END_TOKENS:
+            others = [token for token in stops if token != tokenizer.end_id][_END_TOKENS - 1 :]
+            notes.append(
+                f"A GGUF file names three end tokens. Give llama.cpp {tokenizer.decode(others)} as stop words too."
+            )
         error, found = check_gguf(file, predictor, tokenizer, dtype, context) if check else (None, [WITHOUT_CHECK])
     return Exported(out, source.step, True, error, (*found, *notes))
 
 
 def _token_settings(source: Source, tokenizer: Tokenizer, tokens: list[str]) -> dict[str, bool | int | float | str]:
-    start, stops = source.predictor.start_ids, stop_ids(tokenizer, source.predictor)
+    start, stops = tokenizer.start_ids, stop_ids(tokenizer, source.predictor)
     if len(start) > 1:
         raise InputError(
             f"{source.name} puts {len(start)} tokens before a text, and llama.cpp one at most. Use --format hf."

@@ -54,7 +54,7 @@ def check_model(folder: Path, reference: Reference, own_code: bool) -> float:
     return reference.compare(model(reference.ids, use_cache=False).logits, "transformers'", _ADVICE)
 
 
-def check_tokenizer(folder: Path, tokenizer: Tokenizer, start_ids: list[int]) -> None:
+def check_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     from transformers import AutoTokenizer
 
     try:
@@ -65,7 +65,7 @@ def check_tokenizer(folder: Path, tokenizer: Tokenizer, start_ids: list[int]) ->
         raise NightrunError(
             f"transformers cannot load the tokenizer ({first_line(error)}), so nothing was exported. {_ADVICE}"
         ) from error
-    compare_ids(tokenizer, start_ids + tokenizer.encode(PROBE), ids, "transformers", _ADVICE)
+    compare_ids(tokenizer, tokenizer.start_ids + tokenizer.encode(PROBE), ids, "transformers", _ADVICE)
     # A template that writes the date has a fixed one here.
     if not (ours := conversation_ids(tokenizer)) or "strftime_now" in str(tokenizer.chat_template):
         return

@@ -47,7 +47,7 @@ def export_huggingface(
         if not adapter:
             write_model(folder, module, dtype, context)
         if tokenizer is not None:
-            write_tokenizer(folder, tokenizer, predictor)
+            write_tokenizer(folder, tokenizer, predictor, context)
         elif predictor.stop_ids and not (folder / GENERATION_CONFIG).exists():
             write_stop_ids(folder, predictor.stop_ids)
         remove_local_paths(folder)
@@ -60,7 +60,7 @@ def _check(folder: Path, source: Source, reference: Reference, dtype: str, adapt
     own_code = has_own_code(source.predictor.module)
     source.predictor.module.to("meta")  # The target loads its own copy.
     if source.tokenizer is not None:
-        check_tokenizer(folder, source.tokenizer, source.predictor.start_ids)
+        check_tokenizer(folder, source.tokenizer)
     if adapter:
         return check_adapter(folder, adapter.base, reference, dtype, own_code)
     return check_model(folder, reference, own_code)

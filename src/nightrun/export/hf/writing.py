@@ -70,14 +70,16 @@ def _save_stock(folder: Path, module: Any) -> None:
     _write(folder / "generation_config.json", settings)
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, predictor: Predictor) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, predictor: Predictor, context: int) -> None:
     """With the settings that make generation start and stop as it does here."""
     tokenizer.save(folder)
-    if predictor.start_ids:
-        _put_before_every_text(folder, predictor.start_ids, tokenizer.chat_template or "")
+    is_mpt = isinstance(predictor.module, MPT)
+    # Tools that find no positions in config.json, as in MPT's, take the model's length from here.
+    if is_mpt or (predictor.max_length and "model_max_length" not in tokenizer.exported_settings):
+        _update(folder / "tokenizer_config.json", {"model_max_length": context})
     stops = stop_ids(tokenizer, predictor)
     ids = {
-        "bos_token_id": (predictor.start_ids or [tokenizer.end_id])[0],
+        "bos_token_id": (tokenizer.start_ids or [tokenizer.end_id])[0],
         "eos_token_id": stops if len(stops) > 1 else stops[0],
         "pad_token_id": tokenizer.end_id,
     }
@@ -86,20 +88,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, predictor: Predictor) ->
     _update(folder / "generation_config.json", {**ids, "use_cache": True, **suppressed})
     if (folder / "config.json").exists():
         # Elsewhere, a pad token in config.json freezes its embedding for whoever trains on.
-        is_mpt = isinstance(predictor.module, MPT)
         _update(folder / "config.json", (ids if is_mpt else {}) | {"eos_token_id": stops[0]})
-
-
-def _put_before_every_text(folder: Path, ids: list[int], template: str) -> None:
-    import tokenizers
-
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokens = [backend.id_to_token(number) for number in ids]
-    start = {"id": "start", "ids": ids, "tokens": tokens}
-    backend.post_processor = tokenizers.processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [start])
-    (folder / "tokenizer.json").write_bytes(backend.to_str().encode())
-    if "bos_token" not in template:  # A template must find it as it did in training, even if that was not at all.
-        _update(folder / "tokenizer_config.json", {"bos_token": tokens[0]})
 
 
 @contextmanager

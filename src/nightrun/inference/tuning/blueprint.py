@@ -25,8 +25,8 @@ def network_of(model: Trainable) -> nn.Module:
     return model.network if isinstance(model, StockModel) else model
 
 
-def predictor_of(model: Trainable, start_ids: list[int]) -> Predictor:
-    return StockPredictor(model.network, start_ids) if isinstance(model, StockModel) else MptPredictor(model)
+def predictor_of(model: Trainable) -> Predictor:
+    return StockPredictor(model.network) if isinstance(model, StockModel) else MptPredictor(model)
 
 
 class Blueprint:

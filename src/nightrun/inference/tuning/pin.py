@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from nightrun.checkpoint.base_model import Facts, seal_base
-from nightrun.data import load_tokenizer
+from nightrun.data import Tokenizer, load_tokenizer
+from nightrun.data.tokenizer_files import tokenizer_of_model
 from nightrun.errors import InputError, NightrunError
 from nightrun.inference.end_tokens import read_stop_ids, write_stop_ids
 from nightrun.inference.model_files import ModelFiles, first_line
@@ -45,19 +46,24 @@ def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str
     config, step = (None if is_run(name) or is_adapter(name) else files.read_json("config.json")), None
     if config and config.get("model_type") == "mpt":
         facts, stop_ids = _pin_mpt(read_mpt(files, config, as_stored=True), folder), read_stop_ids(files)
+        tokenizer = _tokenizer_in(name)
     else:
         source = read_source(name, trust_remote_code=trust_remote_code)
         network, predictor, step = source.predictor.module, source.predictor, source.step
-        stop_ids = predictor.stop_ids
+        stop_ids, tokenizer = predictor.stop_ids, source.tokenizer
         facts = _pin_mpt(network, folder) if isinstance(network, MPT) else _pin_stock(network, folder)
-        facts = replace(facts, max_length=predictor.max_length, reach=predictor.reach, start_ids=predictor.start_ids)
-        if source.tokenizer and not files.find("tokenizer.json"):  # an older form, or that of an adapter's base
-            source.tokenizer.save(folder)
+        facts = replace(facts, max_length=predictor.max_length, reach=predictor.reach)
+        facts = replace(facts, start_ids=tokenizer.start_ids) if tokenizer else facts
     for file in _TOKENIZER_FILES if files.find("tokenizer.json") else ():
         if path := files.find(file):
             shutil.copyfile(path, folder / file)
     if facts.is_mpt and config and (folder / "tokenizer.json").exists():  # it may name the end token
         (folder / "config.json").write_text(json.dumps({"eos_token_id": config.get("eos_token_id")}))
+    # Those files do not say all of a tokenizer that has an older form, its own code, or is that of an adapter's base.
+    if tokenizer and _essence(tokenizer) != _essence(_tokenizer_in(str(folder))):
+        for file in _TOKENIZER_FILES:
+            (folder / file).unlink(missing_ok=True)
+        tokenizer.save(folder)
     if facts.is_mpt and _lacks_stop_ids(folder, stop_ids):
         write_stop_ids(folder, stop_ids)
     digest = seal_base(folder, facts)
@@ -65,6 +71,16 @@ def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str
     if not facts.is_mpt:
         _check_rebuilt(network, folder)
     return {"digest": digest, "step": step, "own_loss": own_loss and own_loss.model_dump()}
+
+
+def _tokenizer_in(name: str) -> Tokenizer | None:
+    with suppress(InputError):  # the run reads it again, and may give it an end token
+        return tokenizer_of_model(name)
+    return None
+
+
+def _essence(tokenizer: Tokenizer | None) -> tuple[object, ...]:
+    return (tokenizer.digest, tokenizer.start_ids, tokenizer.chat_digest) if tokenizer else ()
 
 
 def _lacks_stop_ids(folder: Path, stop_ids: list[int]) -> bool:
