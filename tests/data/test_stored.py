@@ -19,7 +19,7 @@ from nightrun.errors import InputError
 from nightrun.files import write_versioned
 
 TOKEN_FOLDERS = ["tokens_bytes_int64", *(f"tokens_ndarray_int32{kind}" for kind in ("", "_ragged", "_zstd_multishard"))]
-WIDE = SimpleNamespace(vocab_size=2**24, end_id=0, digest="")
+WIDE = SimpleNamespace(vocab_size=2**24, start_ids=[], end_id=0, digest="")
 SEQ_LEN, SHARD, SHARDS = 8, 2048, 64
 
 
