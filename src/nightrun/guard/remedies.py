@@ -4,9 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nightrun.course import Amendment, Course
-from nightrun.errors import RunFailed
-from nightrun.events.actions import Entry
-from nightrun.events.reports import Finding
 from nightrun.guard.detector import MARGIN, Divergence
 
 _SAME_TROUBLE = 200  # steps between one remedy and the next onset
@@ -110,19 +107,6 @@ def starts_afresh(course: Course, step: int) -> bool:
         (each.kind == "config" and each.step == step) or (each.kind == "new_data" and each.seen_at == step)
         for each in course.amendments[1:]
     )
-
-
-def smaller_microbatch(step: int, size: int) -> Finding:
-    """The remedy for running out of memory in the step after `step`. The batch stays the same."""
-    if size == 1:
-        raise RunFailed(
-            f"A worker ran out of memory at step {step + 1} with a microbatch of one sequence. Lower `data.seq_len`, "
-            "choose a smaller model, or run fewer workers on this machine."
-        )
-    smaller = (size + 1) // 2
-    action = f"cut the microbatch from {size} to {smaller} sequences, with the same batch"
-    entry = Entry(step + 1, "out_of_memory", None, "a worker ran out of memory", action, "resources")
-    return Finding(entry, Amendment(step, {"microbatch_size": smaller}, "memory", step))
 
 
 def report(course: Course) -> str:

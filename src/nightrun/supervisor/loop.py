@@ -11,7 +11,7 @@ from nightrun.config import Config, chosen
 from nightrun.errors import RunFailed
 from nightrun.events import actions, reports
 from nightrun.events.wire import CourseUpdate, Output, Rendezvous, Welcome
-from nightrun.guard.remedies import smaller_microbatch
+from nightrun.guard.out_of_memory import smaller_microbatch
 from nightrun.policy import Rules, State, decide, initial_state
 from nightrun.policy.decide import is_heard
 from nightrun.policy.incidents import release_entries

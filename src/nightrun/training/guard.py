@@ -1,6 +1,6 @@
 """The guard in the loop: it asks the detector, has the inspector rule out hardware, and proposes remedies."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
@@ -37,13 +37,6 @@ class Guard:
         self._passes, self._inspector = passes, inspector
         self._config, self._feed, self._course = passes.config, passes.feed, passes.feed.course
         self._witnesses = witnesses_for(passes.config.tokens_per_step)
-        self._audit_next = False
-
-    def take_over(self, state: TrainState) -> None:
-        """A state that a redo went back to had passed an audit, though it was taken before that was noted."""
-        unknown = self._course.amendments[state.counters.lineage :]
-        if any(each.kind == "redo" and each.seen_at for each in unknown):
-            state.counters.audited_step, self._audit_next = state.step, True
 
     def before_step(self, state: TrainState, settings: Settings) -> Verdict:
         if not settings.guard:
@@ -66,20 +59,10 @@ class Guard:
         return verdict
 
     def judge(self, state: TrainState, result: StepResult, settings: Settings, verdict: Verdict) -> None:
-        step, tally = state.step + 1, result.tally
-        if tally.out_of_memory.any():
-            raise Interruption(remedies.smaller_microbatch(state.step, settings.microbatch_size))
+        step = state.step + 1
+        verdict.audited = self._inspector.check_step(state, result, settings)
         reading = verdict.detector.read(result.loss, result.grad_norm)
         if settings.guard:
-            self._inspector.compare_replicas(state, tally.replicas.tolist(), tally.changed.tolist())
-            every = int(self._config.guard.audit_every.value)
-            if result.disputed:
-                self._inspector.confirm(state, replace(result, tally=result.disputed))
-            # A node that leaves the group takes with it the chance to test what it computed.
-            parting = step == self._course.latest.total_steps or tally.pauses.any() or tally.stops.any()
-            if state.step % every == 0 or parting or self._audit_next:
-                self._inspector.audit(state, result, state.step // every)
-                verdict.audited, self._audit_next = True, False
             first_sign = reading is not Reading.NORMAL and verdict.detector.is_calm
             if first_sign or reading.is_skipped or result.disputed:
                 self._inspector.confirm(state, result)
@@ -95,7 +78,7 @@ class Guard:
     def at_end(self, state: TrainState, settings: Settings) -> None:
         """No step follows the last update, so nothing else would test it."""
         if settings.guard:
-            self._inspector.compare_states(state)
+            self._inspector.at_end(state)
             self._examine(state, last=True)
 
     def _examine(self, state: TrainState, *, last: bool) -> Detector:

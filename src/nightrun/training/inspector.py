@@ -1,14 +1,16 @@
 """Finds hardware that computes wrong numbers: a step is a pure function, so any part can be done again and compared."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
 
-from nightrun.course import Amendment
+from nightrun.course import Amendment, Settings
 from nightrun.data.feed import Microbatch
 from nightrun.events.actions import Entry, Regroup
 from nightrun.events.reports import Finding, Phase
+from nightrun.guard.out_of_memory import smaller_microbatch
 from nightrun.guard.votes import checkers, culprits
 from nightrun.training.digests import as_text, digest
 from nightrun.training.interruption import Interruption
@@ -24,6 +26,35 @@ class Inspector:
 
     def __init__(self, passes: Passes, order: Regroup, fingerprints: Sequence[int]) -> None:
         self._passes, self._group, self._nodes, self._fingerprints = passes, passes.group, order.nodes, fingerprints
+        self._course, self._audit_next = passes.feed.course, False
+
+    def take_over(self, state: TrainState) -> None:
+        """A state that a redo went back to had passed an audit, though it was taken before that was noted."""
+        unknown = self._course.amendments[state.counters.lineage :]
+        if any(each.kind == "redo" and each.seen_at for each in unknown):
+            state.counters.audited_step, self._audit_next = state.step, True
+
+    def check_step(self, state: TrainState, result: StepResult, settings: Settings) -> bool:
+        """Runs the checks that are due before this step is applied. Returns whether it was audited."""
+        tally = result.tally
+        if tally.out_of_memory.any():
+            raise Interruption(smaller_microbatch(state.step, settings.microbatch_size))
+        if not settings.guard:
+            return False
+        self.compare_replicas(state, tally.replicas.tolist(), tally.changed.tolist())
+        every = int(self._passes.config.guard.audit_every.value)
+        if result.disputed:
+            self.confirm(state, replace(result, tally=result.disputed))
+        # A node that leaves the group takes with it the chance to test what it computed.
+        parting = state.step + 1 == self._course.latest.total_steps or tally.pauses.any() or tally.stops.any()
+        if not (state.step % every == 0 or parting or self._audit_next):
+            return False
+        self.audit(state, result, state.step // every)
+        self._audit_next = False
+        return True
+
+    def at_end(self, state: TrainState) -> None:
+        self.compare_states(state)
 
     def compare_replicas(self, state: TrainState, digests: Sequence[float], changed: Sequence[float]) -> None:
         if ranks := [rank for rank, flag in enumerate(changed) if flag]:

@@ -68,7 +68,8 @@ class Shift:
         self._fingerprints = [row[0] for row in group.gather([mine])]
         feed = Feed(kit.config, kit.corpus, self._course, kit.reader)
         self._passes = Passes(kit.config, kit.post, group, feed, kit.saboteur)
-        self._guard = Guard(self._passes, Inspector(self._passes, order, self._fingerprints))
+        self._inspector = Inspector(self._passes, order, self._fingerprints)
+        self._guard = Guard(self._passes, self._inspector)
         self._evaluates = order.evaluates and kit.replay_until is None
         self._schedule = kit.evaluator.agree_on_schedule(self._passes)
         flops = flops_per_token(kit.config) * kit.config.tokens_per_step
@@ -113,7 +114,7 @@ class Shift:
 
     def _report_for_duty(self) -> None:
         kit, state, course, handover = self._kit, self._state, self._course, self._handover
-        self._guard.take_over(state)
+        self._inspector.take_over(state)
         kept = [each for each in kit.reports if each.record.step <= state.step]
         kit.reports.clear()
         kit.reports.extend(each for each in kept if course.holds(each.record.step, each.record.lineage))
