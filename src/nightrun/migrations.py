@@ -9,6 +9,8 @@ from nightrun.errors import InputError
 Content = dict[str, Any]
 
 RUN_FORMAT = 2
+# Format 1 guessed among these for text that is not UTF-8.
+ENCODINGS_OF_FORMAT_1 = ("utf-16", "utf-32", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252")
 
 
 def _run_from_1(record: Content) -> None:
@@ -32,13 +34,9 @@ def migrated_run(record: Content) -> Content:
 
 
 def readings_of_format_1(source: Content) -> Iterator[Content]:
-    """Keys that say outright what format 1 guessed of a source. One is used only if it gives the recorded tokens."""
-    paths = source["path"] if isinstance(source["path"], list) else [source["path"]]
+    """Keys that say outright what format 1 guessed of a source. They are used only if they give the recorded tokens."""
+    yield {}
     if source["form"] == "auto":
         yield {"form": "text"}
     if source["field"] is None and source["form"] != "chat":
         yield from ({"field": name} for name in ("tokens", "input_ids", "text"))  # an MDS folder's labels were not read
-    yield {"path": [f"{path.rstrip('/')}/**/*" for path in paths]}  # all of a dataset's splits were
-    if source["encoding"] is None:
-        for encoding in ("utf-16", "utf-32", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"):
-            yield {"encoding": encoding}

@@ -23,6 +23,9 @@ FOLDERS = {
     },
     "only in added_tokens.json": {"tokenizer_config.json": GENERIC, "added_tokens.json": {"<tool_call>": 300}},
     "only a name": {"tokenizer_config.json": GENERIC | {"pad_token": "<pad>", "additional_special_tokens": ["<x>"]}},
+    "only an unusual name": {"tokenizer_config.json": GENERIC | {"extra_special_tokens": {"image_token": "<x>"}}},
+    "only in the list of extras": {"tokenizer_config.json": GENERIC | {"extra_special_tokens": ["<x>"]}},
+    "a length that is written as a float": {"tokenizer_config.json": GENERIC | {"model_max_length": 1e5}},
     "only in the map": {
         "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"},
         "special_tokens_map.json": NAMED,

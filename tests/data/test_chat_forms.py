@@ -77,8 +77,10 @@ def test_every_form_gives_the_same_examples_in_every_format(write, prepare, form
         ({"messages": talk("a", [{"type": "text", "text": "b"}], "c", "d", "unanswered")}, None, ["b$", "d$"]),
         ({"conversations": {"from": ["human", "gpt"] * 2, "value": list("abcd")}}, None, ["b$", "d$"]),
         ({"messages": talk("", "hi", "a", "b")[1:]}, "Assistant:\nhi$User:\na\nAssistant:\nb$", ["b$"]),
+        ({"messages": talk(*"abcd"), "instruction": "A ", "completion": "User: c\nAI: d"}, None, ["b$", "d$"]),
+        ({"system": [{"text": "S"}], "messages": talk("a", "b")}, "System:\nS\nUser:\na\nAssistant:\nb$", ["b$"]),
     ],
-    ids=["system", "pandas", "history", "listed prompt", "weight", "parts", "columns", "assistant first"],
+    ids=["system", "pandas", "history", "listed", "weight", "parts", "columns", "answer first", "copies", "blocks"],
 )
 def test_the_variations_that_datasets_have(write, record, text, trained):
     (example,) = json.loads(json.dumps(shown(write("a.jsonl", jsonl([record])))).replace(END, "$"))
@@ -101,8 +103,11 @@ def test_the_variations_that_datasets_have(write, record, text, trained):
         (json.dumps({"messages": talk([{"type": "image"}], "b")}), "message 1 of 'messages' holds something other"),
         (json.dumps({"messages": talk(*"ab" * 501)}), "it has more than 1,000 messages"),
         (json.dumps({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}), "message 2 of .* not like"),
+        (json.dumps({"messages": talk("a", "b"), "instruction": "x"}), "its 'instruction' is in none of its messages"),
+        (json.dumps({"messages": talk("a", "b"), "response": "x"}), "its 'response' is in none of its messages"),
+        (json.dumps({"messages": '[{"role": "user", "role": "gpt"}]'}), "one object has the key 'role' twice"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_malformed_row_is_named_by_file_and_line(write, prepare, row, message):
     good = jsonl(FORMS["response"])
@@ -112,6 +117,26 @@ def test_a_malformed_row_is_named_by_file_and_line(write, prepare, row, message)
             prepare(path)
         source = prepare({"path": path, "skip_bad_records": True})
         assert (source.is_chat, source.documents, read_report(source.directory).bad_records.count) == (True, 2, 1)
+
+
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        {"reasoning_details": [{"type": "reasoning.text", "text": "so"}, {"type": "reasoning.encrypted", "data": "x"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "so", "signature": "x"}]},
+        {"reasoning": "so", "reasoning_details": [{"type": "reasoning.summary", "summary": "so"}]},
+    ],
+)
+def test_reasoning_in_a_list_of_blocks_is_trained_on(write, reasoning):
+    record = {"messages": [*talk("a"), {"role": "assistant", "content": "b", **reasoning}]}
+    assert shown(write("a.jsonl", jsonl([record])))[0]["trained"] == [f"<think>\nso\n</think>\n\nb{END}"]
+
+
+def test_preferences_in_the_form_of_openai_are_named(write, prepare):
+    _, good, _, bad = talk(*"abac")
+    record = {"input": {"messages": talk("a")}, "preferred_output": [good], "non_preferred_output": [bad]}
+    with pytest.raises(InputError, match="it is preference data"):
+        prepare(write("a.jsonl", jsonl([record])))
 
 
 def test_a_row_of_an_array_or_a_table_is_named_too(write, prepare):

@@ -119,10 +119,11 @@ def test_notes_and_code_are_read_whole(folder, names):
     ("names", "card", "message"),
     [
         ("test.jsonl dev.jsonl", None, r"no train split \(its splits are validation: dev.jsonl; test: test.jsonl\)"),
-        ("a.jsonl test.jsonl", None, "no train split"),
+        ("a.jsonl test.jsonl", None, r"no train split.*a glob of them\.$"),
         ("test.txt valid.txt", None, "no train split"),
         ("data/test_sft-00000-of-00001.parquet", None, "no train split"),
         ("data/sft-00000-of-00001.csv data/gen-00000-of-00001.csv", None, r"such as '.*set/data/gen-\*'"),
+        ("data/test_sft-00000-of-00001.csv data/train_sft-00000-of-00001.csv", None, r"such as '.*/train_sft-\*'"),
         ("en/a.jsonl de/a.jsonl", TWO, r"declares 2 configs \(en, de\), and not one default.*set/en/\*"),
         ("more/a.jsonl", SPLIT, "lists z.jsonl, which is missing"),
         ("a.csv", "configs:\n- {config_name: a, skiprows: 2}", "set `skiprows`"),

@@ -287,3 +287,12 @@ def test_a_file_is_read_from_a_store_that_refuses_what_is_not_there(documents, s
         assert documents(url) == TEXTS
         with pytest.raises(InputError, match="was refused"):
             documents(f"{s3.url}/raw")
+
+
+@pytest.mark.parametrize("twice", ['{"text": "b", "text": "c"}', '{"text": "b", "about": {"text": 1, "text": 2}}'])
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", "{}\n{}\n"), ("part-0", "{}\n{}\n"), ("a.json", "[{}, {}]")])
+def test_a_record_with_two_values_under_one_key_is_bad(write, documents, name, form, twice):
+    path = write(name, form.format(twice, '{"text": "a", "text": "a"}'))
+    with pytest.raises(InputError, match="line 1: one object has the key 'text' twice"):
+        documents(path)
+    assert documents({"path": path, "skip_bad_records": True}) == ["a"]

@@ -1,7 +1,9 @@
 """Finds the tokens that a run of format 1 had, where today's readers would give others or refuse its files."""
 
-from collections.abc import Callable
+import glob
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import product
 
 from nightrun.config.data import DataConfig, SourceConfig
 from nightrun.data.cache import cache_folder, load_entry
@@ -10,9 +12,11 @@ from nightrun.data.content_hash import content_hash
 from nightrun.data.corpus import PreparedSource
 from nightrun.data.preparing.inputs import Inputs
 from nightrun.data.preparing.recipe import digest_of
+from nightrun.data.reading.discovery import listing
 from nightrun.data.tokenizer import Tokenizer
 from nightrun.errors import InputError
-from nightrun.migrations import readings_of_format_1
+from nightrun.migrations import ENCODINGS_OF_FORMAT_1, readings_of_format_1
+from nightrun.storage import is_url
 
 
 def tokens_of_format_1(
@@ -23,14 +27,36 @@ def tokens_of_format_1(
     prepare: Callable[[SourceConfig], PreparedSource],
 ) -> PreparedSource:
     """The tokens with that digest if they can be had, and otherwise what `prepare` makes of the source."""
-    with suppress(InputError):
-        if (cached := _in_cache(source, tokenizer, config)) and cached.digest == digest:
-            return cached
-    for reading in ({}, *readings_of_format_1(source.model_dump())):
+    # That format read all the splits of a dataset's folder.
+    selections = (source, source.model_copy(update={"path": [*map(_with_all_splits, source.paths)]}))
+    for selection in selections:
         with suppress(InputError):
-            if (prepared := prepare(source.model_copy(update=reading))).digest == digest:
+            if (cached := _in_cache(selection, tokenizer, config)) and cached.digest == digest:
+                return cached
+    for reading, selection in product(readings_of_format_1(source.model_dump()), selections):
+        for prepared in _in_each_encoding(selection.model_copy(update=reading), prepare):
+            if prepared.digest == digest:
                 return prepared
     return prepare(source)
+
+
+def _with_all_splits(path: str) -> str:
+    with suppress(InputError):
+        if listing(path)[1] is not None:
+            return f"{(path if is_url(path) else glob.escape(path)).rstrip('/')}/**/*"
+    return path
+
+
+def _in_each_encoding(
+    source: SourceConfig, prepare: Callable[[SourceConfig], PreparedSource]
+) -> Iterator[PreparedSource]:
+    """Each try tokenises the whole source, so other encodings are tried only if it cannot be read as it is."""
+    try:
+        yield prepare(source)
+    except InputError:
+        for encoding in () if source.encoding else ENCODINGS_OF_FORMAT_1:
+            with suppress(InputError):
+                yield prepare(source.model_copy(update={"encoding": encoding}))
 
 
 def _in_cache(source: SourceConfig, tokenizer: Tokenizer, config: DataConfig) -> PreparedSource | None:

@@ -97,11 +97,14 @@ def _says_all(spec: Spec, settings: dict[str, Any], model: dict[str, Any], files
     # An end token may be an ordinary piece, and stands in for a missing pad token.
     known = {None, settings.get("eos_token"), *special_tokens(spec)} if _is_text(settings.get("eos_token")) else {None}
     extra = settings.get("additional_special_tokens") or []
+    unusual = settings.get("extra_special_tokens") or {}
     tokens = [*(value for key, value in settings.items() if key.endswith("_token")), *extra]
     return (
         settings.get("tokenizer_class", _GENERIC_CLASSES[0]) in _GENERIC_CLASSES
         and all(key in SAVED_SETTINGS or key.endswith("_token") for key in settings)
         and all((token is None or _is_text(token)) and token in known for token in tokens)
+        and isinstance(unusual, dict)
+        and all(key.endswith("_token") and settings.get(key) == token for key, token in unusual.items())
         and model.get("model_type") in ((None, "mpt") if "tokenizer_class" in settings else (None,))
         and "added_tokens.json" not in files
     )
@@ -188,7 +191,9 @@ def _add_settings(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
         if key.endswith("_token") and key != "eos_token" and token in special:
             tokenizer.named_tokens[key] = token
     tokenizer.exported_settings = {key: settings[key] for key in EXPORTED_SETTINGS if settings.get(key)}
-    if not isinstance(length := settings.get("model_max_length"), int) or length > _NO_LIMIT:
+    if isinstance(length := settings.get("model_max_length"), int | float) and 0 < length <= _NO_LIMIT:
+        tokenizer.exported_settings["model_max_length"] = int(length)
+    else:
         tokenizer.exported_settings.pop("model_max_length", None)
 
 

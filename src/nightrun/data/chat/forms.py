@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nightrun.data.chat.messages import MEDIA, answer, listed_turns
+from nightrun.data.chat.messages import MEDIA, answer, listed_turns, text_of
 from nightrun.data.chat.tools import tools_in, without_foreign_nulls
 from nightrun.data.chat.turns import MAX_CHARACTERS, MAX_MESSAGES, REASONING_KEYS, Conversation, Turn
 from nightrun.data.chat.values import (
@@ -29,6 +29,7 @@ _PREFERENCES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
 )
 _VERDICTS = ("label", "kto_tag", "train", "weight")
 _OTHERS = ("loss_mask", "functions", "tool_calls", "documents", "chat_template_kwargs")
@@ -67,6 +68,7 @@ def conversation_in(record: dict[str, Any], place: str, *, columnar: bool = Fals
     listed = _chosen(fields, _TURNS)
     if listed and (fields[listed] != "" or not _chosen(fields, _PROMPTS)):
         turns = _listed(fields, listed, offers)
+        _refuse_stray_pair(turns, fields)
     else:
         turns = list(_pair(fields, record, offers))
     turns = _with_last_answer(_with_system([*_history(fields), *turns], fields), fields)
@@ -157,7 +159,7 @@ def _history(fields: dict[str, Any]) -> Iterator[Turn]:
 
 
 def _with_system(turns: list[Turn], fields: dict[str, Any]) -> list[Turn]:
-    if not (name := _chosen(fields, _SYSTEMS)) or not (text := as_text(fields[name], name)).strip():
+    if not (name := _chosen(fields, _SYSTEMS)) or not (text := text_of(fields[name], f"the field {name!r}")).strip():
         return turns
     if not turns or turns[0].role not in ("system", "developer"):
         return [Turn("system", text), *turns]
@@ -196,7 +198,24 @@ def _refuse_stray_context(turns: list[Turn], fields: dict[str, Any]) -> None:
         given = fields.get(name) or ""
         texts = [str(each).strip() for each in (given if isinstance(given, list) else [given])]
         if not all(any(well_formed(text) in turn.content for turn in turns) for text in texts if text):
-            raise BadRecord(f"its {name!r} is in none of its messages. Put it into one, or remove that field.")
+            raise _stray(name)
+
+
+def _refuse_stray_pair(turns: list[Turn], fields: dict[str, Any]) -> None:
+    """Beside messages, they must repeat one. A `prompt` need not, as it is often what generated the conversation."""
+    for name in ("instruction", *_ANSWERS):
+        if isinstance(given := fields.get(name), str) and (text := _letters(given)):
+            said = filter(None, (_letters(each) for turn in turns for each in turn.texts))
+            if not any(text in each or each in text for each in said):
+                raise _stray(name)
+
+
+def _letters(text: str) -> str:
+    return "".join(well_formed(text).split()).casefold()
+
+
+def _stray(name: str) -> BadRecord:
+    return BadRecord(f"its {name!r} is in none of its messages. Put it into one, or remove that field.")
 
 
 def _variables(fields: dict[str, Any]) -> dict[str, Any]:

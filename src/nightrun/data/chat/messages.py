@@ -28,6 +28,7 @@ _SWITCHES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
+_REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # as OpenRouter and LiteLLM log an answer
 
 _MEDIA_PARTS = (*MEDIA, "image_url", "input_image", "input_audio", "file", "document")
 
@@ -91,6 +92,7 @@ def _turns_of(message: dict[str, Any], role: str, where: str) -> Iterator[Turn]:
         old = calls_in(_as_openai(parsed(legacy) if isinstance(legacy, str) else legacy) or [0], "function_call", where)
         calls += tuple(call for call in old if call[:2] not in [each[:2] for each in calls])
     traces = [as_text(message[key], key) for key in REASONING_KEYS if message.get(key)]
+    traces = traces or [_listed_trace(message[key], key, where) for key in _REASONING_LISTS if message.get(key)]
     if given is None and not calls and not traces:
         raise BadRecord(f"{where} has no 'content' or 'value'. {REPAIR}")
     name, call_id = as_text(message.get("name") or "", "name"), plain(message.get("tool_call_id") or None)
@@ -101,7 +103,7 @@ def _turns_of(message: dict[str, Any], role: str, where: str) -> Iterator[Turn]:
     for part in given if isinstance(given, list) else [] if given is None else [given]:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in _REASONING_PARTS:
-            thoughts.append(_content(part.get(kind) or part.get("text") or "", where))
+            thoughts.append(text_of(part.get(kind) or part.get("text") or "", where))
         elif kind == "tool_use":
             call = wrapped({"name": part.get("name"), "arguments": part.get("input")})
             calls += calls_in([{"id": part["id"], **call} if part.get("id") else call], "content", where)
@@ -109,7 +111,7 @@ def _turns_of(message: dict[str, Any], role: str, where: str) -> Iterator[Turn]:
             results += 1
             yield _result(part.get("content") or "", where)._replace(call_id=plain(part.get("tool_use_id")))
         else:
-            texts.append(_content(part, where))
+            texts.append(text_of(part, where))
     content, reasoning = "".join(texts), _one_trace([*traces, "\n\n".join(thoughts)], where)
     if role == "assistant":
         turn = answer(content, name=name, reasoning=reasoning, calls=calls)
@@ -118,6 +120,15 @@ def _turns_of(message: dict[str, Any], role: str, where: str) -> Iterator[Turn]:
         raise BadRecord(f"{where} has {'tool calls' if calls else 'reasoning'}, and is not the assistant's. {REPAIR}")
     elif content or not results:
         yield Turn(role, content, name=name)
+
+
+def _listed_trace(blocks: Any, name: str, where: str) -> str:
+    """A block that is encrypted or redacted has no text."""
+    texts = (
+        next(filter(None, map(block.get, ("text", "thinking", "summary"))), "") if isinstance(block, dict) else block
+        for block in as_list(blocks, name)
+    )
+    return "\n\n".join(text_of(text, where) for text in texts if text)
 
 
 def _one_trace(traces: list[str], where: str) -> str:
@@ -145,7 +156,7 @@ def _is_trained(message: dict[str, Any], where: str) -> bool:
 def _result(given: Any, where: str) -> Turn:
     parts = given if isinstance(given, list) else [given]
     if type(given) in (str, int, float) or (parts and all(map(_is_part, parts))):
-        return Turn("tool", _content(given, where))
+        return Turn("tool", text_of(given, where))
     return Turn("tool", well_formed(json.dumps(result := plain(given), ensure_ascii=False)), result=result)
 
 
@@ -158,7 +169,8 @@ def _is_part(part: Any) -> bool:
     }
 
 
-def _content(content: Any, where: str) -> str:
+def text_of(content: Any, where: str) -> str:
+    """A string, or a list of parts that are all text."""
     texts = []
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict) and part.get("type") not in _MEDIA_PARTS:

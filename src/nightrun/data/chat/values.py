@@ -9,7 +9,7 @@ from typing import Any
 
 from nightrun.data.chat.turns import MAX_CHARACTERS
 from nightrun.data.chat_template import well_formed
-from nightrun.data.reading.json_records import nests_too_deep
+from nightrun.data.reading.json_records import nests_too_deep, object_of
 from nightrun.data.reading.record import MAX_NESTING, BadRecord, folded
 
 REPAIR = "Repair or remove the record."
@@ -63,7 +63,7 @@ def parsed(cell: str) -> Any:
         raise BadRecord(f"it has more than {MAX_CHARACTERS:,} characters. Split it.")
     try:
         try:
-            value = json.loads(cell, strict=False)
+            value = json.loads(cell, strict=False, object_pairs_hook=object_of)
         except ValueError:
             with warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(cell.strip())

@@ -30,7 +30,23 @@ def _integer(digits: str) -> int | float:
     return int(digits) if len(digits) < _MOST_DIGITS else float(digits)
 
 
-_JSON = json.JSONDecoder(strict=False, parse_int=_integer)  # raw tabs in strings are common and unambiguous
+class RepeatedKey(BadRecord):
+    """An object has two values under one key, of which `json` would keep the last."""
+
+
+def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The `object_pairs_hook` that loses no value."""
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        for key, value in pairs:
+            if value is not content[key] and value != content[key]:
+                raise RepeatedKey(f"one object has the key {key[:40]!r} twice, with different values. Keep one.")
+    return content
+
+
+# Raw tabs in strings are common and unambiguous.
+_JSON = json.JSONDecoder(strict=False, parse_int=_integer, object_pairs_hook=object_of)
+_JSON_WITH_REPEATS = json.JSONDecoder(strict=False, parse_int=_integer)
 # Joined files keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
 _BLANKS = re.compile(r"[\s\ufeff\x1a]*")
 _TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep. Flatten the record."
@@ -72,10 +88,12 @@ def starts_as_records(blocks: Iterator[str], names: Collection[str]) -> tuple[bo
     while "\n" not in parts[-1] and sum(map(len, parts)) <= record.MAX_CHARACTERS and (block := next(blocks, "")):
         parts.append(block)
     line, text = "".join(parts).partition("\n")[0], chain([head], parts[1:], blocks)
-    if len(line) > record.MAX_CHARACTERS or _has_too_many_values(line):  # then it is refused, and not taken for prose
+    is_too_large = len(line) > record.MAX_CHARACTERS or _has_too_many_values(line)
+    first = None if is_too_large else _parse(line.replace("\0", " "))
+    if is_too_large or isinstance(first, RepeatedKey):  # then it is refused, and not taken for prose
         keys = re.findall(r'"([^"]{1,40})"\s*:', line[: 2**16])
     else:
-        keys = list(first) if isinstance(first := _parse(line.replace("\0", " ")), dict) else []
+        keys = list(first) if isinstance(first, dict) else []
     return any(folded(key) in names for key in keys), text
 
 
@@ -103,6 +121,8 @@ def _parse(line: str) -> dict[str, Any] | BadRecord:
         return too_many_values()
     try:
         return _checked(_JSON.decode(line), line)
+    except RepeatedKey as problem:
+        return problem
     except RecursionError:
         return BadRecord(_TOO_DEEP)
     except json.JSONDecodeError as error:
@@ -112,6 +132,14 @@ def _parse(line: str) -> dict[str, Any] | BadRecord:
             f"not valid JSON ({_cause(error)} at column {error.colno}). "
             'Each line must hold one whole object, such as {"text": "..."}.'
         )
+
+
+def _value_at(text: str, start: int) -> tuple[Any, int]:
+    """Also where it ends, so that the records after one with a repeated key can be read."""
+    try:
+        return _JSON.raw_decode(text, start)
+    except RepeatedKey as problem:
+        return problem, _JSON_WITH_REPEATS.raw_decode(text, start)[1]
 
 
 def _cause(error: json.JSONDecodeError) -> str:
@@ -132,7 +160,7 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 def _checked(value: Any, text: str = "") -> dict[str, Any] | BadRecord:
     if not isinstance(value, dict):
-        return BadRecord(_NOT_AN_OBJECT)
+        return value if isinstance(value, RepeatedKey) else BadRecord(_NOT_AN_OBJECT)
     if text.count("[") + text.count("{") > MAX_NESTING and nests_too_deep(value):
         return BadRecord(_TOO_DEEP)
     return value
@@ -196,7 +224,7 @@ class _Values:
         self._peek()
         while True:
             try:
-                value, end = _JSON.raw_decode(self._text, self._at)
+                value, end = _value_at(self._text, self._at)
                 if end < len(self._text) or not self._read_more():
                     break
             except RecursionError:

@@ -82,20 +82,25 @@ def _named(splits: Splits, kind: str) -> str:
     return next((name for name in KEYWORDS[kind] if name in splits), "")
 
 
+def _is_for_scoring(split: str) -> bool:
+    return not set(re.split(r"[\W\d_]+", split.lower())).isdisjoint(KEYWORDS["validation"] + KEYWORDS["test"])
+
+
 def _choose(splits: Splits, given: str, held_out: bool) -> str:
     kinds = ("validation", "test", "train") if held_out else ("train",)
     chosen = next(filter(None, (_named(splits, kind) for kind in kinds)), "")
     if not chosen and len(splits) == 1:  # `data/part-00000-of-00002.jsonl` is a split named `part`
         only = next(iter(splits))
-        if held_out or set(re.split(r"[\W\d_]+", only.lower())).isdisjoint(KEYWORDS["validation"] + KEYWORDS["test"]):
+        if held_out or not _is_for_scoring(only):
             chosen = only
     if not chosen:
         has = "; ".join(f"{split}: {_some(names)}" for split, names in list(splits.items())[:12]) or "none"
-        example = next((names[0] for names in splits.values() if names), "FILE")
-        example = re.sub(r"-\d+-of-\d+[^/]*", "-*", example)
+        fit = (names[0] for split, names in splits.items() if names and _is_for_scoring(split) == held_out)
+        example = re.sub(r"-\d+-of-\d+[^/]*", "-*", next(fit, ""))
+        such_as = f", such as '{posixpath.join(given, example)}'" if example else ""
         raise InputError(
             f"{given} is a dataset with no {kinds[0]} split (its splits are {has}). Name the files to read, or give "
-            f"a glob of them, such as '{posixpath.join(given, example)}'."
+            f"a glob of them{such_as}."
         )
     if not splits[chosen]:
         raise InputError(f"The {chosen} split of {given} has no files that can be read. Copy the dataset again.")
