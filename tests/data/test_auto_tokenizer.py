@@ -77,6 +77,15 @@ def test_the_tokens_are_those_of_transformers_in_and_out(kind, folder_with, tmp_
     assert (300 in ours.encode(TEXT)) == (kind in ("only in the settings", "only in added_tokens.json"))
 
 
+def test_the_class_of_a_model_adds_no_token_to_its_export(folder_with, tmp_path):
+    model = {"model_type": "qwen2"}
+    folder = folder_with(
+        {"tokenizer_config.json": NAMED | {"unk_token": None, "pad_token": "</s>"}, "config.json": model}
+    )
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    assert_same(folder, tmp_path)
+
+
 def test_a_vocabulary_with_merges_is_converted(folder_with, tmp_path):
     folder = folder_with({"tokenizer_config.json": NAMED | {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True}})
     tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))

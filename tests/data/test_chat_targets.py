@@ -97,7 +97,7 @@ def test_smollm2s_ids_are_those_of_transformers():
         assert stock.decode([label for label in example["labels"] if label != -100]) == answers
         prompt = stock.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=True)["input_ids"]
         assert example["labels"][len(prompt) - 1 : len(prompt) + 1] == [-100, example["tokens"][len(prompt)]]
-    # transformers 5's AutoTokenizer leaves out the rule in tokenizer.json that splits at digits. This class keeps it.
-    spaced, as_filed = talk(" 1", "a  2"), transformers.PreTrainedTokenizerFast.from_pretrained(name)
-    expected = as_filed.apply_chat_template(spaced, return_dict=True)["input_ids"]
+    # transformers 5's AutoTokenizer leaves out the rule in tokenizer.json that splits at digits, and this shows it.
+    spaced = talk(" 1", "a  2")
+    expected = stock.apply_chat_template(spaced, return_dict=True)["input_ids"]
     assert example_of(spaced, ours, ids=True)["tokens"] == expected

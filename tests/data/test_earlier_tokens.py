@@ -13,6 +13,7 @@ from nightrun.data.cleaning.rules import Cleaner
 from nightrun.data.content_hash import content_hash
 from nightrun.data.preparing.inputs import Inputs
 from nightrun.data.preparing.recipe import digest_of
+from nightrun.errors import InputError
 
 
 def resumed(path, digest, cache):
@@ -39,3 +40,8 @@ def test_the_cache_entry_of_all_splits_is_found(write, prepare, tmp_path):
     entry = digest_of(1, 2**23, recipe, content_hash(Inputs(source, outside=[]), cache))
     shutil.copytree(earlier.directory, cache / entry)
     assert resumed(str(tmp_path / "set"), earlier.digest, tmp_path / "old").digest == earlier.digest
+
+
+def test_files_that_are_now_refused_point_to_the_upgrade_steps(write, tmp_path):
+    with pytest.raises(InputError, match=r"the key 'text' twice.*Upgrading in CHANGELOG\.md"):
+        resumed(write("a.jsonl", '{"text": "a", "text": "b"}'), "0" * 32, tmp_path)

@@ -206,3 +206,11 @@ def test_a_missing_file_is_found_before_any_source_is_tokenised(write, tmp_path)
     config = DataConfig(sources={"good": write("a.txt", "text"), "bad": str(tmp_path / "gone.txt")})
     with pytest.raises(InputError, match=r"data\.sources\.bad: .*gone\.txt does not exist"):
         prepare_corpus(config, load_tokenizer("bytes"), lambda *_: pytest.fail("work began"))
+
+
+def test_a_source_that_only_a_later_phase_uses_may_not_hold_a_validation_set(write, tmp_path):
+    sources = {"first": write("a.txt", "one"), "later": {"path": (held_out := write("b.txt", "two")), "weight": 0}}
+    phases = [{"after": "50%", "weights": {"later": 1}}]
+    config = DataConfig(sources=sources, validation=held_out, phases=phases, cache_dir=str(tmp_path / "cache"))
+    with pytest.raises(InputError, match="would train on its validation set"):
+        prepare_corpus(config, load_tokenizer("bytes"))

@@ -37,7 +37,12 @@ def tokens_of_format_1(
         for prepared in _in_each_encoding(selection.model_copy(update=reading), prepare):
             if prepared.digest == digest:
                 return prepared
-    return prepare(source)
+    try:
+        return prepare(source)
+    except InputError as error:
+        raise InputError(
+            f"{error} If the files are as they were when the run began, leave them, and see Upgrading in CHANGELOG.md."
+        ) from error
 
 
 def _with_all_splits(path: str) -> str:

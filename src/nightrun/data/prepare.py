@@ -94,7 +94,12 @@ def _files_in(source: SourceConfig, *, held_out: bool = False) -> set[str]:
 
 def _refuse_training_on_validation(config: DataConfig) -> None:
     apart = {name: _files_in(source, held_out=True) for name, source in config.validation.items()}
-    trained = {name: _files_in(source) for name, source in config.sources.items() if apart and source.weight != 0}
+    used = (
+        (name, source)
+        for name, source in config.sources.items()
+        if source.weight != 0 or any(phase.weights.get(name) for phase in config.phases)
+    )
+    trained = {name: _files_in(source) for name, source in used if apart}
     for name, held_out in product(trained, apart):
         if both := trained[name] & apart[held_out]:
             raise InputError(

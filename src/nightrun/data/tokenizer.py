@@ -164,6 +164,10 @@ class Tokenizer(ABC):
 
     def _saved_settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {**_FIXED_SETTINGS, "eos_token": self.end_token, "pad_token": self.end_token}
+        settings |= {
+            "bos_token": None,
+            "unk_token": None,
+        }  # or a model's tokenizer class adds its own to the vocabulary
         # A template must find `bos_token` as it did in training, even if that was not at all.
         if self.start_ids and "bos_token" not in (self.chat_template or ""):
             settings["bos_token"] = self.spelling(self.start_ids[0])
