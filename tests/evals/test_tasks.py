@@ -78,7 +78,7 @@ def test_a_task_as_people_save_it_is_the_same_task(tmp_path, name, content):
         ('{"query": "q", "choices": ["B", "A"], "gold": "A"}', "`gold` is 'A', which may mean choice 0 or 1"),
         ('{"query": "q", "choices": ["a", "b"], "gold": "C"}', "`gold` is 'C'"),
         ('{"query": "q", "choices": ["a", NaN], "gold": 0}', "`choices` is nan"),
-        ('{"query": "q", "choices": ["a", "b"], "gold": 0, "gold": 1}', "`gold` more than once"),
+        ('{"query": "q", "choices": ["a", "b"], "gold": 0, "gold": 1}', "the key 'gold' twice"),
         ('{"query": "q", "choices": ["a", "b"], "gold": 0, "Gold": 1}', "`gold` more than once"),
         ('{"query": "q", "choices": ["a", "b"], "gold": 0, "answer": "b"}', "not the choice at `gold`"),
         ('{"query": "q", "choices": ["a", "b"], "gold": 0, "context": "Long ago"}', "has no `context`"),

@@ -1,11 +1,9 @@
 """Evaluation tasks in llm-foundry's four forms, each recognised by its fields."""
 
 import difflib
-import json
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import lru_cache
@@ -150,8 +148,6 @@ def _read_rows(file: InputFile, labelled: bool) -> Iterator[Row]:
             f"{doubtful}: `gold` may be a place in the list or the answer itself, as in every row it is one of the "
             "choices. Give it as a letter: A for the first choice."
         )
-    if file.format in ("json", "jsonl"):
-        _refuse_repeated_keys(file)
 
 
 def _gold_is_a_choice(fields: dict[str, Any], row: Row) -> bool:
@@ -163,29 +159,6 @@ def _gold_is_a_choice(fields: dict[str, Any], row: Row) -> bool:
     return is_alike and text_of("gold", gold).strip() in row.answers
 
 
-def _refuse_repeated_keys(file: InputFile) -> None:
-    """The reader of records keeps only the last value of a key, so the file is parsed again to see the others."""
-
-    def check(pairs: list[tuple[str, Any]]) -> None:
-        names = [name for name, _ in pairs if folded(name) in _TASK_FIELDS]
-        if repeated := [name for name in set(names) if names.count(name) > 1]:
-            raise _repeated(min(repeated))
-
-    with reading(file), opened(replace(file, format="text"), ()) as content:
-        text = "".join(content.text)
-    decoder, start = json.JSONDecoder(strict=False, object_pairs_hook=check, parse_int=str), 0
-    try:
-        with suppress(json.JSONDecodeError):  # the reader of records is the judge of syntax
-            while (start := text.find("{", start)) >= 0:
-                start = decoder.raw_decode(text, start)[1]
-    except BadRecord as problem:
-        raise InputError(f"{file.location}, line {text.count(chr(10), 0, start) + 1}: {problem}") from None
-
-
-def _repeated(name: str) -> BadRecord:
-    return BadRecord(f"it has `{name}` more than once. Keep one.")
-
-
 def _fields(content: dict[str, Any] | BadRecord) -> dict[str, Any]:
     if isinstance(content, BadRecord):
         raise BadRecord(re.sub(r', such as \{"text".*', ".", str(content)))
@@ -195,7 +168,7 @@ def _fields(content: dict[str, Any] | BadRecord) -> dict[str, Any]:
         if (name := folded(key)) not in fields or fields[name] is None:
             fields[name] = value
         elif name in _TASK_FIELDS and value is not None:
-            raise _repeated(name)
+            raise BadRecord(f"it has `{name}` more than once. Keep one.")
     return fields
 
 
