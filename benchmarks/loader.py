@@ -27,7 +27,7 @@ from nightrun.files import write_versioned
 from tests.mds_writer import write_mds
 
 SEQ_LEN, VOCABULARY, BATCH = 2048, 50_368, 64
-_TOKENIZER: Any = SimpleNamespace(vocab_size=VOCABULARY, end_id=0, digest="")
+_TOKENIZER: Any = SimpleNamespace(vocab_size=VOCABULARY, start_ids=[], end_id=0, digest="")
 _FIRST_BATCH = "import sys; from benchmarks.loader import first_batch; first_batch(*sys.argv[1:])"
 
 
