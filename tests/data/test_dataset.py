@@ -7,7 +7,7 @@ import pytest
 
 from nightrun.config.data import DataConfig
 from nightrun.config.mix import first_weights
-from nightrun.data import Corpus, Dataset, check_enough_data, shard_reader, shards, training_samples
+from nightrun.data import Corpus, Dataset, check_enough_data, shard_reader, shards, stored_shards, training_samples
 from nightrun.data.corpus import split_samples
 from nightrun.errors import InputError
 
@@ -121,7 +121,7 @@ def test_the_holdout_is_its_share_unless_the_source_cannot_spare_it():
 
 
 def test_open_files_are_bounded(counting, monkeypatch):
-    monkeypatch.setattr(shard_reader, "MAX_MAPPED_SHARDS", 4)
+    monkeypatch.setattr(stored_shards, "MAX_OPEN_SHARDS", 4)
     data = dataset(counting(shard_tokens=128, a=4001), holdout=0)
     before = psutil.Process().num_fds()
     assert sorted(data.read(0, 500).inputs.ravel()) == list(range(4000))

@@ -1,5 +1,6 @@
 """The folder of prepared sources, which any number of runs can share."""
 
+import errno
 import shutil
 import uuid
 from collections.abc import Callable
@@ -8,13 +9,14 @@ from pathlib import Path
 
 from nightrun.data.cache_folder import cache_folder as cache_folder
 from nightrun.data.corpus import PreparedSource
-from nightrun.data.locks import Lock, take_lock
+from nightrun.data.locks import Lock, is_at, take_lock
 from nightrun.data.preparing.recipe import digest_of
-from nightrun.data.shards import load_if_intact
-from nightrun.errors import InputError
+from nightrun.data.shards import INDEX, load_if_intact
+from nightrun.errors import InputError, NightrunError
 from nightrun.files import sync, write_atomically
 
 ALWAYS_READ_BYTES = 2**24  # more than this is taken to be unchanged while its files' sizes and dates are
+_TRIES = 10  # to build an entry while somebody empties the cache
 
 Build = Callable[[Path, Path], None]  # given a folder to work in, fills an empty one with shards
 
@@ -32,21 +34,45 @@ def remembered(note: Path, compute: Callable[[], str]) -> str:
 
 def load_or_build(entry: Path, work: Path, build: Build) -> PreparedSource:
     """The entry appears only once it is whole. Until then `work` is kept, so that another call can go on."""
-    if source := load_entry(entry):
-        return source
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with open(work.with_suffix(".lock"), "a") as lock:
-            if take_lock(lock, wait=True) == Lock.UNSUPPORTED:  # each run then builds, and the first to finish wins
-                work = work.with_suffix(f".{uuid.uuid4().hex}.work")
-            source = load_entry(entry) or _build(entry, work, build)
-            shutil.rmtree(work, ignore_errors=True)
+        for _ in range(_TRIES - 1):
+            with suppress(FileNotFoundError, FileExistsError):  # mkdir gives the second in a race
+                return load_entry(entry) or _build_alone(entry, work, build)
+        return load_entry(entry) or _build_alone(entry, work, build)
     except OSError as error:
         raise InputError(
             f"Cannot write token shards to {entry.parent}: {error.strerror}. "
             f"Set data.cache_dir to a writable folder with room."
         ) from error
+
+
+def _build_alone(entry: Path, work: Path, build: Build) -> PreparedSource:
+    """Raises `FileNotFoundError` if the cache is emptied meanwhile."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with open(work.with_suffix(".lock"), "a") as lock:
+        if take_lock(lock, wait=True) == Lock.UNSUPPORTED:  # each run then builds, and the first to finish wins
+            work = work.with_suffix(f".{uuid.uuid4().hex}.work")
+        try:
+            source = load_entry(entry) or _build(entry, work, build)
+        except (NightrunError, OSError, ValueError) as error:
+            if is_at(lock.fileno(), lock.name) and work.is_dir():
+                raise
+            raise FileNotFoundError(errno.ENOENT, "it was emptied again and again") from error
+        shutil.rmtree(work, ignore_errors=True)
     return source
+
+
+def check_entry(source: PreparedSource) -> bool:
+    """Whether the entry holds these tokens. It is read whole, and if it is damaged `load_entry` trusts it no more."""
+    entry = Path(source.directory)
+    if (found := load_if_intact(entry)) and found.digest == source.digest:
+        return True
+    with suppress(OSError):
+        for mark in entry.glob("*.checked"):
+            mark.unlink()
+        if found:
+            (entry / INDEX).unlink()
+    return False
 
 
 def load_entry(entry: Path) -> PreparedSource | None:
@@ -82,4 +108,4 @@ def _build(entry: Path, work: Path, build: Build) -> PreparedSource:
     sync(entry.parent)
     if source := load_entry(entry):
         return source
-    raise OSError(None, f"{entry.name} does not read back as written")
+    raise FileNotFoundError(errno.ENOENT, f"{entry.name} does not read back as written")

@@ -99,6 +99,17 @@ def catalog_of(source: StoredSource, folder: Path) -> Catalog:
     return catalog
 
 
+def catalog_of_tokenised(source: PreparedSource) -> Catalog:
+    """For an entry of the token cache. Raises `Damaged` or `OSError` unless its index is that of these tokens."""
+    try:
+        catalog = _of_prepared(source.directory, json.loads(Path(source.directory, shards.INDEX).read_bytes()))
+    except (InputError, ValueError, KeyError, TypeError) as error:
+        raise Damaged("it cannot be read as an index") from error
+    if catalog.facts["digest"] != source.digest:
+        raise Damaged("it is the index of other tokens")
+    return catalog
+
+
 def _of_prepared(location: str, index: dict[str, Any]) -> Catalog:
     where = storage.join(location, shards.INDEX)
     if isinstance(index["format"], int) and index["format"] > shards.CHAT_FORMAT:

@@ -1,13 +1,22 @@
 """Slow work that a read needs, done so that a worker can show that it is alive meanwhile."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nightrun import storage
 from nightrun.errors import NightrunError
 
 T = TypeVar("T")
+
+
+class BadShard(NamedTuple):
+    """A file of the cache that a read found damaged or missing."""
+
+    location: str
+    problem: str
+    is_fetched: bool  # the reader fetches it again itself; otherwise somebody else must tokenise its source again
 
 
 class Errand:
@@ -20,9 +29,12 @@ class Errand:
     def abandon(self) -> None:
         self._abandoned = True
 
-    def attempt(self, action: Callable[[], T]) -> T:
+    def raise_if_abandoned(self) -> None:
         if self._abandoned:
             raise NightrunError(f"{self.location} is no longer wanted")
+
+    def attempt(self, action: Callable[[], T]) -> T:
+        self.raise_if_abandoned()
         try:
             return action()
         except Exception as error:
@@ -35,12 +47,21 @@ class Errands:
 
     def __init__(self) -> None:
         self.wait: Callable[[Errand], None] | None = None
+        self.report: Callable[[BadShard], None] | None = None  # called from any thread
+        self._thread = threading.local()
 
     def run(self, location: str, work: Callable[[Errand], T]) -> T:
         if self.wait is None:
             return work(Errand(location, storage.START_PATIENCE))
+        if outer := getattr(self._thread, "errand", None):  # somebody is waiting for this thread already
+            return work(outer)
         errand = Errand(location, storage.RUN_PATIENCE)
-        storage.run_in_thread(lambda: work(errand), errand.outcome, "errand")
+
+        def in_thread() -> T:
+            self._thread.errand = errand
+            return work(errand)
+
+        storage.run_in_thread(in_thread, errand.outcome, "errand")
         try:
             self.wait(errand)
         finally:

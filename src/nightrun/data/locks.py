@@ -1,6 +1,7 @@
 """File locks. The kernel drops one when its holder dies, so it is never stale."""
 
 import fcntl
+import os
 from enum import Enum, auto
 from typing import IO, Any
 
@@ -20,3 +21,11 @@ def take_lock(file: IO[Any], *, wait: bool, shared: bool = False) -> Lock:
     except OSError:
         return Lock.UNSUPPORTED
     return Lock.HELD
+
+
+def is_at(descriptor: int, path: str | os.PathLike[str]) -> bool:
+    """Whether an open file still has this name. A lock on one that has lost it keeps nobody out."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False

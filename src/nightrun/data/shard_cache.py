@@ -1,11 +1,15 @@
 """The shards that a machine has fetched: one folder under a size cap, shared by every process on the machine.
 
 There is no server and no table to go stale. A shard is written as `NAME.part`, which is at once its writer's lock and
-its claim on room, and is renamed when whole. Each ends with a checksum of its content.
+its claim on room, and is renamed once it reads back right. Each ends with a checksum of its name and content. Locks
+only save downloads: the folder may be emptied at any moment, or be shared by machines that do not share locks.
 """
 
+import errno
+import functools
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,13 +17,19 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from nightrun.data.locks import Lock, take_lock
+from nightrun.data.locks import Lock, is_at, take_lock
+from nightrun.data.shard_files import Damaged
+from nightrun.data.verified_file import VerifiedFile
 from nightrun.errors import RunFailed
 
 CHECKSUM_BYTES = 8
-BLOCK_BYTES = 2**20
 _PART, _LOCK = ".part", "room.lock"
 _ROOM_POLL_SECONDS = 0.02
+_MOST_DISTURBANCES = 50  # of one shard's way into the cache
+
+
+class _Disturbed(RunFailed):
+    """Somebody else has deleted or changed what was being written."""
 
 
 class ShardCache:
@@ -35,69 +45,96 @@ class ShardCache:
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
-    def open_intact(self, name: str, size: int) -> BinaryIO | None:
-        """A copy that the disk has damaged is dropped."""
-        with self._naming_errors():
-            try:
-                file = open(self.path(name), "rb")  # noqa: SIM115
-            except FileNotFoundError:
-                return None
-            hasher = xxhash.xxh3_64()
-            for start in range(0, size, BLOCK_BYTES):
-                hasher.update(file.read(min(BLOCK_BYTES, size - start)))
-            if file.read(CHECKSUM_BYTES + 1) == hasher.digest():
-                return file
-            with file:
-                if _is_at(file, self.path(name)):
-                    Path(self.path(name)).unlink(missing_ok=True)
-            return None
-
-    def get(self, name: str, size: int, fetch: Callable[[], Any], *, urgent: bool) -> BinaryIO | None:
+    def get(
+        self, name: str, size: int, fetch: Callable[[], Any], *, urgent: bool, on_damage: Callable[[str], None]
+    ) -> VerifiedFile | None:
         """The shard, open, so that no eviction can take it away. `fetch` gives its `size` bytes.
 
         Unless it is `urgent`, the result is None if another thread is at it, or if it would displace what is wanted.
         """
+        fetch_once, disturbances = functools.cache(fetch), 0
+        while True:
+            try:
+                if file := self._open_intact(name, size, on_damage):
+                    return file
+                return self._add(name, size, fetch_once, urgent)
+            except _Disturbed:
+                if (disturbances := disturbances + 1) == _MOST_DISTURBANCES:
+                    raise
+                time.sleep(_ROOM_POLL_SECONDS * (disturbances - 1))
+
+    def _open_intact(self, name: str, size: int, on_damage: Callable[[str], None]) -> VerifiedFile | None:
+        """A damaged copy is dropped."""
+        with self._naming_errors():
+            try:
+                file = VerifiedFile(self.path(name), size)
+            except FileNotFoundError:
+                return None
+            if _is_intact(file, name):
+                return file
+            if is_at(file.descriptor, self.path(name)):
+                os.unlink(self.path(name))
+                on_damage("its copy in the cache does not match its checksum")
+            return None
+
+    def _add(self, name: str, size: int, fetch: Callable[[], Any], urgent: bool) -> VerifiedFile | None:
         part = self.path(name + _PART)
-        while not (file := self.open_intact(name, size)):
-            with self._naming_errors():
-                self.folder.mkdir(parents=True, exist_ok=True)
-                draft = os.fdopen(os.open(part, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-            with draft:
-                if take_lock(draft, wait=urgent) is Lock.BUSY:
-                    return None
-                if not _is_at(draft, part):  # its last holder has finished, or given up
-                    continue
-                try:
-                    if os.path.exists(self.path(name)):
-                        continue
-                    while not self._claim_room(draft, name, size + CHECKSUM_BYTES, urgent):
-                        if not urgent:
-                            return None
-                        time.sleep(_ROOM_POLL_SECONDS)  # downloads in progress hold all of it
-                    content = fetch()
-                    with self._naming_errors(), suppress(FileNotFoundError):  # somebody has emptied the cache
-                        return self._publish(draft, name, content)
-                finally:
-                    if _is_at(draft, part):
-                        Path(part).unlink(missing_ok=True)
-        return file
+        with self._naming_errors():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            draft = os.fdopen(os.open(part, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+        with draft:
+            if take_lock(draft, wait=urgent) is Lock.BUSY:
+                return None
+            try:
+                # Its last holder may have finished, or given up.
+                if not is_at(draft.fileno(), part) or os.path.exists(self.path(name)):
+                    raise self._disturbed(name)
+                while not self._claim_room(draft, name, size + CHECKSUM_BYTES, urgent):
+                    if not urgent:
+                        return None
+                    time.sleep(_ROOM_POLL_SECONDS)  # downloads in progress hold all of it
+                content = fetch()
+                with self._naming_errors():
+                    return self._publish(draft, name, size, content)
+            finally:
+                if is_at(draft.fileno(), part):
+                    with suppress(OSError):
+                        os.unlink(part)
 
     def reserve(self, name: str, size: int) -> None:
         """Create a file of zeros that is filled in place, if there is room for it."""
         if not os.path.exists(self.path(name)):
-            with self._naming_errors(), self._room_lock():
+            with suppress(_Disturbed), self._naming_errors(), self._room_lock():
                 if not os.path.exists(self.path(name)) and self._make_room(name, size, urgent=False):
                     with open(self.path(name), "ab") as file:
                         file.truncate(size)
 
-    def _publish(self, draft: BinaryIO, name: str, content: Any) -> BinaryIO:
+    def _publish(self, draft: BinaryIO, name: str, size: int, content: Any) -> VerifiedFile:
+        hasher = xxhash.xxh3_64(name.encode())
+        hasher.update(content)
         # Not synced: after a power cut the checksum tells, and the shard is fetched again.
         with open(draft.fileno(), "wb", closefd=False) as writer:
             writer.write(content)
-            writer.write(xxhash.xxh3_64_digest(content))
+            writer.write(hasher.digest())
+        # By now the shared name may be another writer's. Under a name of our own, what is checked is what is renamed.
+        part, own = self.path(name + _PART), self.path(f"{name}.{uuid.uuid4().hex}{_PART}")
         with self._room_lock():  # or a count of the room could miss it under both names
-            os.rename(self.path(name + _PART), self.path(name))
-            return open(self.path(name), "rb")
+            if not is_at(draft.fileno(), part):
+                raise self._disturbed(name)
+            os.rename(part, own)
+            try:
+                if not _is_intact(file := VerifiedFile(own, size), name):
+                    raise self._disturbed(name)
+                os.rename(own, self.path(name))
+            finally:
+                Path(own).unlink(missing_ok=True)
+        return file
+
+    def _disturbed(self, name: str) -> _Disturbed:
+        return _Disturbed(
+            f"Cannot keep shards in {self.folder}: {name} never reads back as it was written. "
+            "Set data.cache_dir to another folder."
+        )
 
     def _claim_room(self, draft: BinaryIO, name: str, size: int, urgent: bool) -> bool:
         with self._naming_errors(), self._room_lock():
@@ -149,21 +186,25 @@ class ShardCache:
         try:
             yield
         except OSError as error:
-            raise RunFailed(
+            is_gone = error.errno in (errno.ENOENT, errno.ESTALE, errno.EEXIST)  # mkdir gives the last in a race
+            raise (_Disturbed if is_gone else RunFailed)(
                 f"Cannot keep shards in {self.folder}: {error.strerror or error}. "
                 "Lower data.cache_size, or set data.cache_dir to a writable folder with room."
             ) from error
 
 
-def _is_at(file: BinaryIO, path: str) -> bool:
+def _is_intact(file: VerifiedFile, name: str) -> bool:
+    hasher = xxhash.xxh3_64(name.encode())
     try:
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-    except OSError:
+        for chunk in file.learn_sums():
+            hasher.update(chunk)
+        return os.pread(file.descriptor, CHECKSUM_BYTES + 1, file.size) == hasher.digest()
+    except (OSError, Damaged):
         return False
 
 
 def _drop_if_abandoned(path: str) -> bool:
     with open(path, "r+b") as draft:
-        if abandoned := take_lock(draft, wait=False) is Lock.HELD and _is_at(draft, path):
+        if abandoned := take_lock(draft, wait=False) is Lock.HELD and is_at(draft.fileno(), path):
             os.unlink(path)
     return abandoned

@@ -3,6 +3,7 @@
 Each shard ends with a copy of the start of the next, so that reading a sample needs only the shard where it starts.
 """
 
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import xxhash
 
 from nightrun.data.corpus import PreparedSource, TokenType
 from nightrun.data.tokenizer import Ids
+from nightrun.data.verified_file import SUM_BYTES, Sums, block_count, block_sums
 from nightrun.errors import InputError
 from nightrun.files import read_versioned, sync, write_versioned
 
 FORMAT = 1
 CHAT_FORMAT = 2  # only chat shards have it, so that earlier releases go on reading the others
 INDEX = "index.json"
+SUMS = "blocks.sums"  # the checksums of each shard's blocks; without it, a shard is read whole before its first use
 TOKENIZER = "tokenizer"
 SHARD_TOKENS = 2**23
 
@@ -79,11 +82,31 @@ class ShardWriter:
         path.write_bytes(content.data)
         sync(path)
         self._checksums.append(xxhash.xxh3_64_hexdigest(content.data))
+        sums = block_sums(content.data).tobytes()
+        with open(self.directory / SUMS, "ab" if self._tokens else "wb") as table:
+            slot = SUM_BYTES * block_count(self._buffer.nbytes)
+            table.write(_seal_of_sums(sums, self._checksums[-1]) + sums.ljust(slot, b"\0"))
         own, carried = content[: self._shard_tokens], content[self._shard_tokens :]
         self._digest.update(own.data)
         self._tokens += len(own)
         self._filled = len(carried)
         self._buffer[: self._filled] = carried
+
+
+def _seal_of_sums(sums: bytes, checksum: str) -> bytes:
+    return xxhash.xxh3_64_digest(sums + checksum.encode())
+
+
+def written_sums(source: PreparedSource, shard: int, checksum: str, size: int) -> "Sums | None":
+    """The checksums of a shard's blocks, if its folder holds them undamaged. `checksum` is the whole shard's."""
+    full_size = (source.shard_tokens + overlap(source.shard_tokens)) * DTYPES[source.dtype].itemsize
+    try:
+        with open(f"{source.directory}/{SUMS}", "rb") as table:
+            table.seek(shard * SUM_BYTES * (1 + block_count(full_size)))
+            found, sums = table.read(SUM_BYTES), table.read(SUM_BYTES * block_count(size))
+    except OSError:
+        return None
+    return array("Q", sums) if found == _seal_of_sums(sums, checksum) else None
 
 
 def seal(source: PreparedSource, checksums: list[str]) -> str:

@@ -141,7 +141,7 @@ def is_streamed(source: StoredSource, catalog: Catalog) -> bool:
     return storage.is_url(source.directory) or any(compression for _, compression, _ in catalog.kinds)
 
 
-def cached_sizes(source: StoredSource, catalog: Catalog) -> NDArray[np.int64]:
+def cached_sizes(source: PreparedSource, catalog: Catalog) -> NDArray[np.int64]:
     """The bytes of each shard as bare tokens."""
     rows = catalog.rows
     return rows["tokens"] * DTYPES[source.dtype].itemsize if catalog.is_mds else rows["size"].copy()

@@ -1,41 +1,52 @@
-"""The tokens of a stored source: read in place if its shards are local and plain, else through the cache."""
+"""The tokens of a source's shards: read in place if they are local and plain, else through the cache.
+
+Every read is checked against the checksums of its blocks. A damaged shard is fetched or made again if it can be.
+"""
 
 import os
-import weakref
+import time
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from nightrun import storage
 from nightrun.data import mds
-from nightrun.data.catalog import Catalog
-from nightrun.data.corpus import StoredSource
-from nightrun.data.errands import Errand, Errands
-from nightrun.data.shard_cache import BLOCK_BYTES, CHECKSUM_BYTES, ShardCache
+from nightrun.data.catalog import Catalog, catalog_of_tokenised
+from nightrun.data.checked_files import read_checked, write_checked
+from nightrun.data.corpus import PreparedSource, StoredSource
+from nightrun.data.errands import BadShard, Errand, Errands
+from nightrun.data.mds_layout import Layout, layout_of
+from nightrun.data.shard_cache import CHECKSUM_BYTES, ShardCache
 from nightrun.data.shard_edges import Edges, table_bytes
 from nightrun.data.shard_files import Damaged, Download, check, unusable
-from nightrun.data.shards import DTYPES
-from nightrun.data.stored import cached_sizes, is_streamed
+from nightrun.data.shards import DTYPES, INDEX, written_sums
+from nightrun.data.stored import cached_sizes
 from nightrun.data.tokenizer import Ids
-from nightrun.errors import InputError
+from nightrun.data.verified_file import Sums, VerifiedFile
+from nightrun.errors import InputError, RunFailed
 
-CHECKED_FIRST_BYTES = 2**28  # a larger local source is checked in the background, so that a run starts at once
+T = TypeVar("T")
+
+CHECKED_WHOLE_BYTES = 2**28  # of a local source whose shards are each checked whole before their first use
 MAX_OPEN_SHARDS = 16  # of each source; a process may have only 1,024 descriptors
-MAX_LAYOUTS = 1024  # two windows of the shuffle
+MAX_KNOWN_SHARDS = 1024  # two windows of the shuffle
+_REMAKE_POLL_SECONDS, _REMIND_SECONDS = 0.1, 2.0
 
 
 class StoredShards(ABC):
-    def __init__(self, source: StoredSource, catalog: Catalog, errands: Errands) -> None:
+    def __init__(self, source: PreparedSource, catalog: Catalog, errands: Errands) -> None:
         self.catalog = catalog
         self._source, self._errands, self._dtype = source, errands, DTYPES[source.dtype]
         self._first_tokens = catalog.first_tokens.data
         self._sizes = cached_sizes(source, catalog).data
-        self._checked: set[int] = set()  # by this process
 
     def shard_of(self, token: int) -> int:
         return bisect_right(self._first_tokens, token) - 1
@@ -68,83 +79,136 @@ class StoredShards(ABC):
             raise Damaged(f"it holds {tokens:,} tokens, and its size in index.json says {expected:,}")
 
 
+class _KnownShard(NamedTuple):
+    path: str
+    size: int
+    sums: Sums
+    layout: Layout | None  # of an MDS shard
+
+
 class InPlace(StoredShards):
-    def __init__(self, source: StoredSource, catalog: Catalog, errands: Errands) -> None:
+    """Local, plain shards. Checksums of blocks that took a pass over a shard are kept in the folder `notes`."""
+
+    def __init__(
+        self, source: PreparedSource, catalog: Catalog, errands: Errands, notes: Path, vocab_size: int = 0
+    ) -> None:
         super().__init__(source, catalog, errands)
-        self._checks_first = catalog.rows["size"].sum() <= CHECKED_FIRST_BYTES
-        self._layouts: dict[int, tuple[str, mds.Layout | None]] = {}
-        self._damage: InputError | None = None  # found in the background
-        self._kept_open: dict[int, int] = {}  # descriptors, the oldest first
-        weakref.finalize(self, _close_all, self._kept_open)
+        self._notes, self._vocab_size = notes, vocab_size
+        self._is_small = catalog.rows["size"].sum() <= CHECKED_WHOLE_BYTES
+        self._known: dict[int, _KnownShard] = {}  # the oldest first, as in the next
+        self._files: dict[int, VerifiedFile] = {}
+        self._unhashed: dict[int, Sums] = {}  # of a small source's shards that have no hash in the index
 
     def _read(self, out: Ids, shard: int, offset: int) -> None:
-        if shard not in self._layouts or self._damage:
-            self._open(shard)
-        path, layout = self._layouts[shard]
-        try:
-            kept = self._kept_open.get(shard)
-            descriptor = os.open(path, os.O_RDONLY) if kept is None else kept
+        if known := self._known.get(shard):
             try:
-                if layout is None:
-                    out[:] = read_tokens(descriptor, len(out), offset * self._dtype.itemsize, self._dtype)
-                    return
-                ids = layout.read(descriptor, offset, len(out))
-            finally:
-                if kept is None:
-                    self._keep_or_close(shard, descriptor)
+                out[:] = self._tokens(known, shard, offset, len(out))
+                return
+            except (OSError, Damaged):
+                pass  # a sound file may have taken its place
+        path, first_read = self._location(shard), partial(self._open_and_read, shard, offset, len(out))
+        out[:] = self._errands.run(path, partial(self._insist, path, first_read))
+
+    def _insist(self, path: str, action: Callable[[], T], errand: Errand) -> T:
+        try:
+            return action()
         except (OSError, Damaged) as error:
             raise unusable(path, error) from error
-        if np.maximum.reduce(ids) >= min(self._source.vocab_size, layout.id_limit):
-            signed = ids.view(layout.dtype)
-            mds.check_ids(int(signed.min()), int(signed.max()), self._source.vocab_size, path)
-        out[:] = ids
 
-    def _keep_or_close(self, shard: int, descriptor: int) -> None:
-        self._kept_open[shard] = descriptor
-        if len(self._kept_open) > MAX_OPEN_SHARDS:
-            os.close(self._kept_open.pop(next(iter(self._kept_open))))
-
-    def _open(self, shard: int) -> None:
-        if self._damage:
-            raise self._damage
-        path = self._location(shard)
-        if len(self._layouts) >= MAX_LAYOUTS:
-            del self._layouts[next(iter(self._layouts))]
-        self._layouts[shard] = path, self._errands.run(path, lambda _: self._inspect(shard))
-
-    def _inspect(self, shard: int) -> mds.Layout | None:
-        if self._checks_first:
-            self._check(shard)
-        with self._opened(shard) as file:
-            size = os.fstat(file.fileno()).st_size
-            check(self.catalog.file(shard)._replace(algorithm=""), size, ())
-            if not self.catalog.is_mds:
-                return None
-            layout = mds.layout_of(file, size, self.catalog.column(shard))
+    def _open_and_read(self, shard: int, offset: int, count: int) -> Any:
+        if self._is_small and not self._known:
+            self._learn_unhashed_shards()
+        self._files.pop(shard, None)
+        file, layout = self._open(shard), None
+        if self.catalog.is_mds:
+            layout = layout_of(file, self.catalog.column(shard))
             self._check_count(shard, layout.tokens)
-            return layout
+        known = _KnownShard(self._location(shard), file.size, file.sums, layout)
+        _keep(self._known, shard, known, MAX_KNOWN_SHARDS)
+        _keep(self._files, shard, file, MAX_OPEN_SHARDS)
+        return self._tokens(known, shard, offset, count)
+
+    def _tokens(self, known: _KnownShard, shard: int, offset: int, count: int) -> Any:
+        if (file := self._files.get(shard)) is None:
+            _keep(self._files, shard, file := VerifiedFile(*known[:3]), MAX_OPEN_SHARDS)
+        if (layout := known.layout) is None:
+            return _read_tokens(file, offset, count, self._dtype)
+        ids = layout.read(file, offset, count)
+        if np.maximum.reduce(ids) >= min(self._vocab_size, layout.id_limit):
+            signed = ids.view(layout.dtype)
+            mds.check_ids(int(signed.min()), int(signed.max()), self._vocab_size, known.path)
+        return ids
+
+    def _learn_unhashed_shards(self) -> None:
+        """Such a shard is held to what it was when first seen, so the sooner that is, the better."""
+        for shard in range(len(self.catalog.rows)):
+            if not self.catalog.file(shard).algorithm:
+                with suppress(OSError, Damaged, InputError):  # the read that needs it says so
+                    self._unhashed[shard] = self._open(shard).sums
+
+    def _open(self, shard: int) -> VerifiedFile:
+        listed = self.catalog.file(shard)
+        file = VerifiedFile(self._location(shard), listed.size)
+        check(listed._replace(algorithm=""), os.fstat(file.descriptor).st_size, ())
+        earlier = self._earlier_sums(shard)
+        if earlier and not self._is_small and (listed.algorithm or shard not in self._known):
+            file.sums = earlier
+            return file
+        check(listed, file.size, chunks := file.learn_sums())
+        deque(chunks, 0)  # which `check` leaves unread if there is no hash
+        if earlier and file.sums != earlier and not listed.algorithm:
+            raise InputError(
+                f"The shard {self._location(shard)} has changed since it was first read. Copy it there again. "
+                "If it is right as it is, `touch` its index.json, which has no hash to tell."
+            )
+        if file.sums != earlier and not (self._is_small and listed.algorithm):
+            with suppress(OSError):
+                write_checked(self._notes / f"{shard}.sums", self._label(shard) + file.sums.tobytes())
+        return file
+
+    def _label(self, shard: int) -> bytes:
+        return f"{shard} {self.catalog.file(shard).checksum}\n".encode()
+
+    def _earlier_sums(self, shard: int) -> "Sums | None":
+        if known := self._known.get(shard):
+            return known.sums
+        listed, label = self.catalog.file(shard), self._label(shard)
+        if not self.catalog.is_mds and (sums := written_sums(self._source, shard, listed.checksum, listed.size)):
+            return sums
+        noted = read_checked(self._notes / f"{shard}.sums") or b""
+        return self._unhashed.get(shard) or (array("Q", noted[len(label) :]) if noted.startswith(label) else None)
 
     def get_ready(self, shard: int) -> bool:
-        try:
-            self._check(shard)
-        except InputError as error:
-            self._damage = error
+        if not self._is_small and not self._earlier_sums(shard):
+            with suppress(OSError, Damaged, InputError):  # the read that needs it says so
+                self._open(shard)
         return True
 
-    def _check(self, shard: int) -> None:
-        if shard not in self._checked:
-            with self._opened(shard) as file:
-                blocks = iter(partial(file.read, BLOCK_BYTES), b"")
-                check(self.catalog.file(shard), os.fstat(file.fileno()).st_size, blocks)
-            self._checked.add(shard)
 
-    @contextmanager
-    def _opened(self, shard: int) -> Iterator[BinaryIO]:
-        try:
-            with open(self._location(shard), "rb") as file:
-                yield file
-        except (OSError, Damaged) as error:
-            raise unusable(self._location(shard), error) from error
+class Tokenised(InPlace):
+    """An entry of the token cache. A read that finds it damaged reports that, and waits until it is made again."""
+
+    def __init__(self, source: PreparedSource, errands: Errands) -> None:
+        self._errands, index = errands, f"{source.directory}/{INDEX}"
+        catalog = errands.run(index, partial(self._insist, index, partial(catalog_of_tokenised, source)))
+        super().__init__(source, catalog, errands, Path(source.directory, "sums"))
+
+    def _insist(self, path: str, action: Callable[[], T], errand: Errand) -> T:
+        report_at = 0.0
+        while True:
+            errand.raise_if_abandoned()
+            try:
+                return action()
+            except (OSError, Damaged) as error:
+                problem = "it is missing" if isinstance(error, FileNotFoundError) else str(error)
+                if self._errands.report is None:
+                    raise RunFailed(
+                        f"Cannot read {path} of the token cache: {problem}. The same command makes it again."
+                    ) from error
+            if time.monotonic() >= report_at:
+                self._errands.report(BadShard(path, problem, is_fetched=False))
+                report_at = time.monotonic() + _REMIND_SECONDS
+            time.sleep(_REMAKE_POLL_SECONDS)
 
 
 class Streamed(StoredShards):
@@ -154,7 +218,9 @@ class Streamed(StoredShards):
         self, source: StoredSource, catalog: Catalog, errands: Errands, cache: ShardCache, seq_len: int
     ) -> None:
         super().__init__(source, catalog, errands)
-        self._cache, self._prefix = cache, f"{source.catalog}-{source.vocab_size}"
+        self._cache, self._vocab_size = cache, source.vocab_size
+        self._prefix = f"{source.catalog}-{source.vocab_size}"
+        self._sums: dict[int, Sums] = {}  # of the shards that this process has checked, the oldest first
         self._downloads: dict[int, Download] = {}  # that have not yet succeeded
         shards = len(catalog.rows)
         worth_it = catalog.is_mds and seq_len and table_bytes(shards, seq_len, self._dtype) <= cache.size // 4
@@ -168,36 +234,45 @@ class Streamed(StoredShards):
         return [(self._edges.name, self._edges.size), own] if self._edges else [own]
 
     def _read(self, out: Ids, shard: int, offset: int) -> None:
-        place = offset * self._dtype.itemsize
-        if shard in self._checked:
+        if sums := self._sums.get(shard):
             # Opened for each read: a file that stayed open would keep its room after it was evicted.
-            with suppress(OSError, Damaged), open(self._cache.path(self._name(shard)), "rb", buffering=0) as cached:
-                out[:] = read_tokens(cached.fileno(), len(out), place, self._dtype)
+            with suppress(OSError, Damaged):
+                cached = VerifiedFile(self._cache.path(self._name(shard)), self._sizes[shard], sums)
+                out[:] = _read_tokens(cached, offset, len(out), self._dtype)
                 with suppress(OSError):
-                    os.utime(cached.fileno())
+                    os.utime(cached.descriptor)
                 return
         if self._edges and self._edges.read_into(out, shard, offset, self._sizes[shard] // self._dtype.itemsize):
             return
-        with self._errands.run(self._location(shard), partial(self._insist, shard)) as file:
-            out[:] = read_tokens(file.fileno(), len(out), place, self._dtype)
+        out[:] = self._errands.run(self._location(shard), partial(self._insist, shard, offset, len(out)))
 
-    def _insist(self, shard: int, errand: Errand) -> BinaryIO:
-        attempt = partial(errand.attempt, partial(self._get, shard, urgent=True))
-        file = Download(self._source.directory, self.catalog.file(shard)).insist(attempt, errand.patience)
-        assert file is not None
-        return file
+    def _insist(self, shard: int, offset: int, count: int, errand: Errand) -> Ids:
+        def read() -> Ids:
+            while True:
+                file = self._get(shard, urgent=True)
+                assert file is not None
+                with suppress(OSError, Damaged):  # it has gone bad since it was opened
+                    return _read_tokens(file, offset, count, self._dtype)
+                errand.raise_if_abandoned()
+                time.sleep(_REMAKE_POLL_SECONDS)
+
+        download = Download(self._source.directory, self.catalog.file(shard))
+        return download.insist(partial(errand.attempt, read), errand.patience)
 
     def get_ready(self, shard: int) -> bool:
-        if shard in self._checked and os.path.exists(self._cache.path(self._name(shard))):
+        if shard in self._sums and os.path.exists(self._cache.path(self._name(shard))):
             return True
-        if file := self._get(shard, urgent=False):
-            file.close()
-        return file is not None
+        return self._get(shard, urgent=False) is not None
 
-    def _get(self, shard: int, *, urgent: bool) -> BinaryIO | None:
-        if file := self._cache.get(self._name(shard), self._sizes[shard], partial(self._fetch, shard), urgent=urgent):
-            self._checked.add(shard)
+    def _get(self, shard: int, *, urgent: bool) -> VerifiedFile | None:
+        fetch, report = partial(self._fetch, shard), partial(self._report, shard)
+        if file := self._cache.get(self._name(shard), self._sizes[shard], fetch, urgent=urgent, on_damage=report):
+            _keep(self._sums, shard, file.sums, 2 * MAX_KNOWN_SHARDS)  # with those that are fetched ahead
         return file
+
+    def _report(self, shard: int, problem: str) -> None:
+        if self._errands.report:
+            self._errands.report(BadShard(self._location(shard), problem, is_fetched=True))
 
     def _fetch(self, shard: int) -> Any:
         download = self._downloads.setdefault(shard, Download(self._source.directory, self.catalog.file(shard)))
@@ -205,7 +280,7 @@ class Streamed(StoredShards):
         if self.catalog.is_mds:
             ids, _ = mds.tokens_of(content, self.catalog.column(shard))
             self._check_count(shard, len(ids))
-            mds.check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), self._source.vocab_size, download.location)
+            mds.check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), self._vocab_size, download.location)
             ids = ids.astype(self._dtype)
             if self._edges:
                 self._edges.keep(shard, ids)
@@ -214,21 +289,12 @@ class Streamed(StoredShards):
         return content
 
 
-def open_shards(
-    source: StoredSource, catalog: Catalog, errands: Errands, cache: ShardCache, seq_len: int
-) -> StoredShards:
-    if is_streamed(source, catalog):
-        return Streamed(source, catalog, errands, cache, seq_len)
-    return InPlace(source, catalog, errands)
+def _keep(recent: dict[int, T], shard: int, value: T, most: int) -> None:
+    """Other threads may do the same meanwhile."""
+    recent[shard] = value
+    if len(recent) > most:
+        recent.pop(next(iter(recent.copy())), None)
 
 
-def _close_all(descriptors: dict[int, int]) -> None:
-    for descriptor in descriptors.values():
-        os.close(descriptor)
-
-
-def read_tokens(descriptor: int, count: int, place: int, dtype: np.dtype) -> Ids:
-    content = os.pread(descriptor, count * dtype.itemsize, place)
-    if len(content) != count * dtype.itemsize:
-        raise Damaged("it is cut short")
-    return np.frombuffer(content, dtype)
+def _read_tokens(file: VerifiedFile, offset: int, count: int, dtype: np.dtype) -> Ids:
+    return np.frombuffer(file.read(offset * dtype.itemsize, count * dtype.itemsize), dtype)

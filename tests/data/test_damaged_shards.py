@@ -1,0 +1,225 @@
+"""Shards that go bad after they were opened: no wrong token is ever handed on."""
+
+import json
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from mds_writer import write_mds
+
+from nightrun.config.data import DataConfig
+from nightrun.data import Dataset, cache, load_tokenizer, prepare_corpus, shard_cache, shards, stored_shards
+from nightrun.data.locks import Lock
+from nightrun.data.remaking import Remaker, SourceChanged
+from nightrun.data.shard_cache import ShardCache
+from nightrun.data.shard_reader import ShardReader
+from nightrun.data.verified_file import VerifiedFile
+from nightrun.errors import InputError, RunFailed
+
+WIDE = SimpleNamespace(vocab_size=2**24, start_ids=[], end_id=0, digest="")
+SHARD = 2**14
+TOKENS = np.arange(1, 3 * SHARD + 1, dtype=np.uint32)
+
+
+def zero(path):
+    """As a bad disk does it: the size and the date stay."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(100))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def truncate(path):
+    os.truncate(path, 100)
+
+
+def swap(path):
+    """For another shard of the same size."""
+    path.write_bytes(path.with_name(path.name.replace("1.tokens", "0.tokens").replace("1.mds", "0.mds")).read_bytes())
+
+
+DAMAGE = pytest.mark.parametrize("damage", [zero, truncate, swap])
+
+
+def written(kind, folder):
+    if kind in ("mds", "unhashed", "zstd"):
+        write_mds(folder, TOKENS.reshape(3, -1, 32), "zstd" if kind == "zstd" else None)
+        if kind == "unhashed":
+            index = json.loads((folder / "index.json").read_text())
+            for entry in index["shards"]:
+                entry["raw_data"]["hashes"] = {}
+            (folder / "index.json").write_text(json.dumps(index))
+        return folder / "shard.00001.mds"
+    folder.mkdir()
+    writer = shards.ShardWriter(folder, vocab_size=WIDE.vocab_size, end_id=0, shard_tokens=SHARD)
+    writer.append(TOKENS)
+    writer.finish(documents=1)
+    if kind == "released":
+        (folder / shards.SUMS).unlink()
+    return folder / "000001.tokens"
+
+
+def opened(folder):
+    config = DataConfig(sources={"a": str(folder)}, tokenizer="wide", cache_dir=str(folder.with_name("cache")))
+    return config, prepare_corpus(config, WIDE).sources["a"]
+
+
+def everything(reader, source):
+    reader.read_into(out := np.empty(source.tokens, np.uint32), source, 0)
+    return out
+
+
+@DAMAGE
+@pytest.mark.parametrize("whole_up_to", [0, stored_shards.CHECKED_WHOLE_BYTES])
+@pytest.mark.parametrize("kind", ["prepared", "released", "mds", "unhashed"])
+def test_a_users_shard_that_goes_bad_is_named_until_it_is_back(tmp_path, monkeypatch, kind, whole_up_to, damage):
+    monkeypatch.setattr(stored_shards, "CHECKED_WHOLE_BYTES", whole_up_to)
+    shard = written(kind, tmp_path / "a")
+    (config, source), sound = opened(shard.parent), shard.read_bytes()
+    reader = ShardReader(config)
+    assert np.array_equal(everything(reader, source), TOKENS)
+    damage(shard)
+    for each in (reader, ShardReader(config)):
+        with pytest.raises(InputError, match=f"{shard.name} (is damaged|has changed)"):
+            everything(each, source)
+    shard.unlink()
+    shard.write_bytes(sound)
+    assert np.array_equal(everything(reader, source), TOKENS)
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("prepared", 0), ("released", 3), ("mds", 3)])
+def test_a_machine_reads_a_large_sources_shards_whole_once_at_most(tmp_path, monkeypatch, kind, passes):
+    monkeypatch.setattr(stored_shards, "CHECKED_WHOLE_BYTES", 0)
+    learnt, learn = [], VerifiedFile.learn_sums
+    monkeypatch.setattr(VerifiedFile, "learn_sums", lambda file: learnt.append(file.size) or learn(file))
+    config, source = opened(written(kind, tmp_path / "a").parent)
+    for _ in range(2):
+        assert np.array_equal(everything(ShardReader(config), source), TOKENS)
+    assert len(learnt) == passes
+    for sums in tmp_path.rglob("*.sums"):
+        sums.write_bytes(bytes(sums.stat().st_size))
+    assert np.array_equal(everything(ShardReader(config), source), TOKENS)
+
+
+@pytest.mark.parametrize("damage", [zero, truncate, swap, lambda path: shutil.rmtree(path.parents[2])])
+def test_a_cached_copy_that_goes_bad_is_fetched_again(tmp_path, damage):
+    config, source = opened(written("zstd", tmp_path / "a").parent)
+    reader, reports = ShardReader(config), []
+    reader.errands.report = reports.append
+    everything(reader, source)
+    damage(next(tmp_path.glob("cache/streamed/shards/*-1.tokens")))
+    assert np.array_equal(everything(reader, source), TOKENS)
+    assert [Path(each.location).name for each in reports] == ["shard.00001.mds.zstd"] * (
+        damage in (zero, truncate, swap)
+    )
+
+
+@pytest.mark.parametrize("meddling", ["emptied", "claimed", "lengthened"])
+def test_the_shard_cache_publishes_only_its_own_sound_bytes(tmp_path, meddling):
+    store, content, fetches = ShardCache(tmp_path / "shards", 10**6), TOKENS.tobytes(), []
+
+    def fetch():
+        fetches.append(meddling)
+        if meddling != "lengthened":
+            shutil.rmtree(store.folder)
+        if meddling != "emptied":
+            store.folder.mkdir(exist_ok=True)
+            (store.folder / "a.part").write_bytes(bytes(len(content) + 8 + (meddling == "lengthened")))
+        return content
+
+    file = store.get("a", len(content), fetch, urgent=True, on_damage=pytest.fail)
+    assert file.read(0, len(content)) == content == (store.folder / "a").read_bytes()[:-8]
+    assert len(fetches) == 1
+    assert sorted(os.listdir(store.folder)) == ["a", "room.lock"]
+
+
+def test_machines_that_share_no_locks_share_a_cache_that_is_being_emptied(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_cache, "take_lock", lambda *_, **__: Lock.HELD)
+    monkeypatch.setattr(shard_cache, "_ROOM_POLL_SECONDS", 0.001)
+    content = TOKENS.tobytes()
+
+    def read(number):
+        if number % 10 == 0:
+            shutil.rmtree(tmp_path / "shards", ignore_errors=True)
+        store = ShardCache(tmp_path / "shards", 3 * len(content))
+        file = store.get(f"{number % 3}", len(content), lambda: content, urgent=True, on_damage=pytest.fail)
+        return file.read(0, len(content)) == content
+
+    with ThreadPoolExecutor(4) as machines:
+        assert all(machines.map(read, range(200)))
+
+
+@pytest.fixture
+def raw(write, tmp_path, prose):
+    """Raw sources of each kind, and readers whose reports are acted on as in a run."""
+    chats = "".join(json.dumps({"prompt": f"{n}?", "response": "yes " * (n % 9 + 1)}) + "\n" for n in range(400))
+    config = DataConfig(
+        sources={"text": write("a.txt", prose[:40_000]), "chat": write("b.jsonl", chats)},
+        validation={"held": write("c.txt", prose[1:40_000])},
+        cache_dir=str(tmp_path / "cache"),
+        seq_len=128,
+    )
+    corpus = prepare_corpus(config, tokenizer := load_tokenizer("bytes"), shard_tokens=2**12)
+    remaker, remade = Remaker(config, tokenizer, corpus, of_format_1=False), []
+
+    def wait(errand):
+        assert threading.current_thread() is threading.main_thread()
+        errand.outcome.exception()
+
+    def new_reading():
+        reader = ShardReader(config)
+        reader.errands.wait = wait
+        reader.errands.report = lambda bad: remade.append(remaker.remake(os.path.dirname(bad.location)))
+        phases = [(0, {"text": 1, "chat": 1})]
+        data = Dataset(corpus, seq_len=128, holdout=config.holdout, seed=0, shuffle=False, phases=phases, reader=reader)
+        return lambda: [data.read(0, 800).targets.tolist(), data.read_validation("held", 0, 300).targets.tolist()]
+
+    sources = corpus.sources | corpus.validation.sources
+    return SimpleNamespace(sources=sources, remade=remade, new_reading=new_reading)
+
+
+@DAMAGE
+def test_the_token_cache_is_made_again_under_a_reader(raw, damage):
+    expected = (read := raw.new_reading())()
+    for source in raw.sources.values():
+        damage(Path(source.directory, "000001.tokens"))
+    assert read() == expected
+    assert sorted(raw.remade) == ["data.sources.chat", "data.sources.text", "data.validation.held"]
+
+
+def test_a_deleted_cache_does_no_harm_to_an_old_reader_or_a_new_one(raw, tmp_path):
+    expected = (read := raw.new_reading())()
+    shutil.rmtree(tmp_path / "cache")
+    assert (read(), raw.new_reading()(), len(raw.remade)) == (expected, expected, 3)
+
+
+def test_only_the_same_tokens_take_the_place_of_a_damaged_entry(write, tmp_path, monkeypatch, stored_ids):
+    monkeypatch.setattr(cache, "ALWAYS_READ_BYTES", 0)
+    config = DataConfig(sources={"a": write("a.jsonl", '{"text": "owl"}\n')}, cache_dir=str(tmp_path / "cache"))
+    corpus = prepare_corpus(config, tokenizer := load_tokenizer("bytes"))
+    remaker, source = Remaker(config, tokenizer, corpus, of_format_1=False), corpus.sources["a"]
+    assert remaker.remake(source.directory) is None
+    Path(source.directory, "000000.tokens").write_bytes(bytes(8))
+    write("a.jsonl", '{"text": "fox"}\n')
+    with pytest.raises(SourceChanged, match=r"`data\.sources\.a` have changed"):
+        remaker.remake(source.directory)
+    with pytest.raises(RunFailed, match=r"000000\.tokens of the token cache"):
+        stored_ids(source)
+    write("a.jsonl", '{"text":   "owl"}\n')
+    assert remaker.remake(source.directory) == "data.sources.a"
+    assert stored_ids(source) == [*b"owl", tokenizer.end_id]
+
+
+def test_a_cache_that_is_emptied_while_it_is_filled_is_filled_again(write, prepare, stored_ids, tmp_path):
+    calls = []
+
+    def empty_it(*_):
+        calls.append(len(calls) < 3 and shutil.rmtree(tmp_path / "cache", ignore_errors=True))
+
+    assert bytes(stored_ids(prepare(write("a.txt", "the owl"), progress=empty_it))[:-1]) == b"the owl"
