@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from nightrun.checkpoint.retention import Retention, Version
 from nightrun.checkpoint.store import CheckpointStore, folder_name, seal
 from nightrun.checkpoint.tensors import read_checkpoint, write_checkpoint
 from nightrun.course import Amendment, Course
@@ -23,8 +24,8 @@ def stage(store, step, lineage=1):
 
 def save(store, step, course=STRAIGHT, keep=3):
     stage(store, step, course.lineage)
-    store.commit("worker", step)
-    store.retain(course, keep)
+    store.commit("worker", Version(step, course.lineage), course)
+    store.retain(course, Retention(keep))
     return store.root / folder_name(step)
 
 
@@ -59,7 +60,7 @@ def test_a_save_cut_short_at_any_file_leaves_the_last_whole_one(store, written):
 def test_a_folder_that_was_not_sealed_is_not_committed(store):
     (stage(store, 1) / "manifest.json").unlink()
     with pytest.raises(FileNotFoundError):
-        store.commit("worker", 1)
+        store.commit("worker", Version(1, 1), STRAIGHT)
 
 
 def truncate(path):

@@ -4,19 +4,22 @@ A worker writes into its own staging folder and seals it with a manifest. Only t
 so a folder named `step-N` was whole when it got that name, and a worker that has been written off can add nothing.
 """
 
+import errno
 import json
 import os
 import re
 import shutil
+import time
 import uuid
-from bisect import bisect_right
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from nightrun.checkpoint.retention import Retention, Version, course_when_final, earlier_ends
+from nightrun.checkpoint.retention import steps_to_keep as steps_to_keep
 from nightrun.course import Course
 from nightrun.errors import RunFailed
 from nightrun.files import read_versioned, sync, write_versioned
@@ -24,6 +27,8 @@ from nightrun.files import read_versioned, sync, write_versioned
 FORMAT = 1
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)")
+_DISPLACED = re.compile(r"finished-step-(\d+)-\w+")  # a finished model whose step the run has saved again
+_PARTS = (".metadata", "state.json", "__0_0.distcp")
 
 
 class Damaged(Exception):
@@ -46,6 +51,14 @@ class Checkpoint:
 
     def identity(self) -> str:
         return checksum_of_json(self.manifest())[:12]
+
+    def version(self, course: Course) -> Version:
+        """One whose manifest is damaged counts as the finished model of its step, or else as on the course."""
+        try:
+            return Version(self.step, self.manifest()["lineage"])
+        except Damaged:
+            lineages = (then.lineage for end, then in earlier_ends(course) if end == self.step)
+            return Version(self.step, next(lineages, course.lineage))
 
     def verify(self) -> None:
         for name, (size, checksum) in self.manifest()["files"].items():
@@ -85,13 +98,6 @@ def link_or_copy(source: str, destination: str) -> None:
         shutil.copy2(source, destination)
 
 
-def steps_to_keep(steps: Iterable[int], keep: int, safe_step: int | None) -> set[int]:
-    """The newest; the last that is known to be good, at or before `safe_step`; and the next that will be."""
-    ordered = sorted(steps)
-    good = len(ordered) if safe_step is None else bisect_right(ordered, safe_step)
-    return {*ordered[-keep:], *ordered[max(0, good - 1) : good + 1]}
-
-
 def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
@@ -99,24 +105,36 @@ def folder_name(step: int) -> str:
 def seal(folder: Path, step: int, lineage: int, checksums: dict[str, str] | None = None) -> None:
     """`checksums` are those that are known already."""
     known, paths = checksums or {}, sorted(folder.iterdir())
+    if missing := known.keys() - {path.name for path in paths}:
+        raise FileNotFoundError(errno.ENOENT, f"{min(missing)} was deleted")
     files = {path.name: (path.stat().st_size, known.get(path.name) or checksum_of_file(path)) for path in paths}
     manifest = {"step": step, "lineage": lineage, "files": files}
     write_versioned(folder / MANIFEST, FORMAT, {**manifest, "checksum": checksum_of_json(manifest)})
 
 
 class CheckpointStore:
+    """A run's `checkpoints` folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._staging = root / ".staging"
         self._trash = root / ".trash"
+        self._request = self._staging / ".save-wanted"
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.root / folder_name(step), step)
 
     def newest_first(self) -> list[Checkpoint]:
         """By the step in the name; file times mean nothing after a copy."""
-        folders = self.root.iterdir() if self.root.is_dir() else ()
-        found = [Checkpoint(folder, int(match[1])) for folder in folders if (match := _NAME.fullmatch(folder.name))]
+        return self._named(_NAME)
+
+    def everything(self) -> list[Checkpoint]:
+        """Also the finished models that have given up their folder's name."""
+        return self.newest_first() + self._named(_DISPLACED)
+
+    def _named(self, pattern: re.Pattern[str]) -> list[Checkpoint]:
+        matches = filter(None, map(pattern.fullmatch, _names_in(self.root)))
+        found = [Checkpoint(self.root / match[0], int(match[1])) for match in matches]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
     def on_course(self, course: Course) -> list[Checkpoint]:
@@ -147,20 +165,64 @@ class CheckpointStore:
     def staging(self, worker: str) -> Path:
         return self._staging / worker
 
-    def commit(self, worker: str, step: int) -> None:
-        destination = self.root / folder_name(step)
-        staged = self.staging(worker) / destination.name
-        if not (staged / MANIFEST).is_file():
-            raise FileNotFoundError(f"{staged} was not sealed")
-        self.discard(destination)
-        staged.rename(destination)
-        sync(self.root)
+    def open_staging(self, workers: set[str]) -> None:
+        """Makes the folders that are missing. Each holds a file, so that a cleaner of empty folders passes it by."""
+        for worker in workers - set(_names_in(self._staging)):
+            for folder in (self.root, self._staging, self.staging(worker)):  # never the run's own, which may have moved
+                folder.mkdir(exist_ok=True)
+            (self.staging(worker) / ".in-use").touch()
 
-    def retain(self, course: Course, keep: int, safe_step: int | None = None) -> None:
-        kept = steps_to_keep([each.step for each in self.on_course(course)], keep, safe_step)
-        for checkpoint in self.newest_first():
-            if checkpoint.step not in kept:
+    def new_draft(self, worker: str, step: int) -> Path:
+        """A name for one save alone. The next must not touch it, as the supervisor may be moving it into place."""
+        return self.staging(worker) / f"{folder_name(step)}.{time.monotonic_ns():020d}"
+
+    def staged(self, worker: str, step: int) -> list[Checkpoint]:
+        """The worker's sealed saves of that step, the oldest first."""
+        names = (name for name in _names_in(self.staging(worker)) if name.partition(".")[0] == folder_name(step))
+        folders = (self.staging(worker) / name for name in sorted(names))
+        return [Checkpoint(folder, step) for folder in folders if os.path.isfile(folder / MANIFEST)]
+
+    def commit(self, worker: str, version: Version, course: Course) -> None:
+        """An earlier checkpoint of the step gives way only once the new one is out of staging, and lacks no file."""
+        staged = next((each for each in self.staged(worker, version.step) if each.version(course) == version), None)
+        if staged is None:
+            raise FileNotFoundError(errno.ENOENT, "it was deleted before it could be moved into place")
+        arriving = Checkpoint(staged.folder.rename(self.root / f".arriving-{uuid.uuid4().hex[:12]}"), version.step)
+        try:
+            if not _has_every_file(arriving):
+                raise FileNotFoundError(errno.ENOENT, "some of its files were deleted")
+            self._make_way(self.at(version.step), version, course)
+            arriving.folder.rename(self.at(version.step).folder)
+        finally:
+            self.discard(arriving.folder)
+        sync(self.root)
+        self._request.unlink(missing_ok=True)
+
+    def _make_way(self, present: Checkpoint, successor: Version, course: Course) -> None:
+        version = present.version(course)
+        if version != successor and course_when_final(course, version) and present.folder.exists():
+            present.folder.rename(self.root / f"finished-{present.folder.name}-{uuid.uuid4().hex[:6]}")
+        self.discard(present.folder)
+
+    def retain(self, course: Course, retention: Retention, safe_step: int | None = None) -> None:
+        versions = {each: each.version(course) for each in self.everything()}
+        kept = retention.kept(versions.values(), course, safe_step)
+        for checkpoint, version in versions.items():
+            if version not in kept:
                 self.discard(checkpoint.folder)
+        for displaced in self._named(_DISPLACED):
+            if not (own := self.at(displaced.step).folder).exists():
+                displaced.folder.rename(own)
+
+    def request_save(self) -> None:
+        """Asks the workers for a checkpoint, as the newest is gone. The next commit withdraws it."""
+        self._request.write_text(uuid.uuid4().hex)
+
+    def save_request(self) -> str:
+        """A text that differs for each request, and is empty if there is none."""
+        with suppress(OSError, ValueError):
+            return self._request.read_text()
+        return ""
 
     def set_aside(self, step: int) -> None:
         """Keep a damaged checkpoint for a person to look at, where it no longer counts as one."""
@@ -172,12 +234,28 @@ class CheckpointStore:
 
     def discard(self, folder: Path) -> None:
         """Gone at once; `empty_trash` does the slow part."""
-        if folder.exists():
+        with suppress(FileNotFoundError):
             folder.rename(self._trash.with_name(f"{self._trash.name}-{uuid.uuid4().hex[:12]}"))
 
     def discard_staging(self) -> None:
-        self.discard(self._staging)
+        for folder in (self._staging, *self.root.glob(".arriving-*")):
+            self.discard(folder)
 
     def empty_trash(self) -> None:
         for folder in self.root.glob(f"{self._trash.name}-*"):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _has_every_file(checkpoint: Checkpoint) -> bool:
+    """A manifest lists what was there when it was sealed, which a deletion in mid-save may have cut short."""
+    try:
+        return all((checkpoint.folder / name).is_file() for name in (*_PARTS, *checkpoint.manifest()["files"]))
+    except Damaged:
+        return False

@@ -104,7 +104,11 @@ class CheckpointConfig(Section):
     every: Interval = Amount(600, "seconds")
     """`100 steps` or `10 minutes`. A run also saves when it is stopped and when it ends."""
     keep: Count = Field(default=3, ge=1)
-    """How many of the newest checkpoints to keep."""
+    """How many of the newest checkpoints to keep. A model that was once final is kept besides."""
+    keep_best: Count = Field(default=0, ge=0)
+    """Also keep so many with the lowest validation loss. A step is saved whenever its loss is among them."""
+    keep_every: Steps | None = None
+    """Also save and keep each step that is a multiple of this, such as `10000 steps`."""
     retry_for: Time = Amount(60, "seconds")
     """How long to keep trying the last save, on a full disk say, before giving up."""
     remote: Text | None = None

@@ -2,52 +2,85 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
-from nightrun.checkpoint.store import CheckpointStore, folder_name
+from nightrun.checkpoint.ranking import rankings
+from nightrun.checkpoint.retention import Retention, Version
+from nightrun.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore
 from nightrun.course import Course
 from nightrun.events.reports import Saved, SaveFailed, Staged
 from nightrun.rundir import RunDir
+from nightrun.rundir.journal import read_journal
+
+
+def with_losses(retention: Retention, run: RunDir, course: Course) -> Retention:
+    """The rules, with the validation losses that the run has recorded so far."""
+    if not retention.keep_best:
+        return retention
+    return replace(retention, rankings=rankings(read_journal(run.validation), course))
 
 
 class Keeper:
+    """The only one who gives a checkpoint its name, or takes one away."""
+
     def __init__(self, run: RunDir, keep: int) -> None:
         self.store = CheckpointStore(run.checkpoints)
-        self._keep = keep
+        self._run, self._retention = run, Retention(keep)
         self._admitted: set[str] = set()
+        self._newest: Checkpoint | None = None  # watched, in case somebody deletes it
+        self._needs_save = False
+        self._safe_step: int | None = None
         self._sweeper = ThreadPoolExecutor(1, "sweeper")  # deleting a large file can take seconds
         self.store.discard_staging()
         self._sweep()
 
     def admit(self, workers: set[str]) -> None:
-        """Only these workers have a folder to write in."""
-        for worker in workers - self._admitted:
-            with suppress(OSError):  # on a full disk the save fails and says so, and we try again
-                self.store.staging(worker).mkdir(parents=True, exist_ok=True)
-                self._admitted.add(worker)
-        if gone := self._admitted - workers:
-            self._admitted -= gone
-            for worker in gone:
-                with suppress(OSError):
-                    self.store.discard(self.store.staging(worker))
+        """Only these workers have a folder to write in. Each call also makes up for what has been deleted."""
+        gone, self._admitted = self._admitted - workers, set(workers)
+        for worker in gone:
+            with suppress(OSError):
+                self.store.discard(self.store.staging(worker))
+        if gone:
             self._sweep()
+        with suppress(OSError):  # on a full disk the save fails and says so, and we try again
+            self.store.open_staging(workers)
+            if self._newest and not (self._newest.folder / MANIFEST).exists():
+                self._newest, self._needs_save = None, True
+            if self._needs_save and not self.store.save_request():
+                self.store.request_save()
 
     def commit(self, event: Staged, course: Course) -> Saved | SaveFailed | None:
+        """Returns None if that is no news: the save is void, or is not the run's newest."""
+        version = Version(event.step, event.lineage)
         try:
-            if not course.holds(event.step, event.lineage):
-                self.store.discard(self.store.staging(event.worker) / folder_name(event.step))
+            if event.worker not in self._admitted or not course.holds(*version):
+                for staged in self.store.staged(event.worker, event.step):
+                    if staged.version(course) == version:
+                        self.store.discard(staged.folder)
                 return None
-            self.store.commit(event.worker, event.step)
-            self.store.retain(course, self._keep, event.safe_step)
+            is_newest = event.step >= self.saved_step(course)
+            self.store.commit(event.worker, version, course)
+            if is_newest:
+                self._newest, self._needs_save, self._safe_step = self.store.at(event.step), False, event.safe_step
+            if self._safe_step is not None:
+                self.store.retain(course, with_losses(self._retention, self._run, course), self._safe_step)
         except OSError as error:
+            if isinstance(error, FileNotFoundError):  # the worker takes it for saved
+                self._needs_save = True
+                with suppress(OSError):
+                    self.store.request_save()
             return SaveFailed(event.worker, event.step, error.strerror or str(error))
         finally:
             self._sweep()
-        return Saved(event.step)
+        return Saved(event.step) if is_newest else None
 
     def saved_step(self, course: Course) -> int:
-        return next((checkpoint.step for checkpoint in self.store.on_course(course)), 0)
+        self._newest = next((each for each in self.store.newest_first() if not each.is_abandoned(course)), None)
+        return self._newest.step if self._newest else 0
 
     def set_aside(self, steps: list[int]) -> None:
+        if self._newest and self._newest.step in steps:
+            self._newest = None
         for step in steps:
             with suppress(OSError):
                 self.store.set_aside(step)
