@@ -23,6 +23,7 @@ from nightrun.config.model import SHAPE_KEYS, BaseConfig, LoraConfig, ModelConfi
 from nightrun.config.resolve import with_values
 from nightrun.data import Tokenizer
 from nightrun.data.cache import cache_folder
+from nightrun.data.cache_claims import claim
 from nightrun.data.locks import Lock, take_lock
 from nightrun.errors import InputError
 from nightrun.files import write_atomically
@@ -55,6 +56,7 @@ def find_starting_model(
     wanted = next((base for base in (recorded, config.model.base) if base and base.name == name), None)
     try:
         if wanted:
+            claim(cache / wanted.digest)
             runs = (RunDir(Path(config.run_dir)), *relatives)
             for folder in (*(run.base for run in runs), cache / wanted.digest):
                 if holds_base(folder, wanted.digest):
@@ -100,7 +102,8 @@ def _draft_in(cache: Path) -> Iterator[Path]:
         if take_lock(lock, wait=True) == Lock.HELD:
             for left in cache.glob(".draft-*"):
                 shutil.rmtree(left, ignore_errors=True)
-        (draft := cache / f".draft-{uuid.uuid4().hex[:12]}").mkdir()
+        claim(draft := cache / f".draft-{uuid.uuid4().hex[:12]}")
+        draft.mkdir()
         try:
             yield draft
         finally:
@@ -108,9 +111,15 @@ def _draft_in(cache: Path) -> Iterator[Path]:
 
 
 def _keep(draft: Path, entry: Path) -> None:
-    if not holds_base(entry, entry.name):
+    if not _is_whole(entry):
         shutil.rmtree(entry, ignore_errors=True)
         draft.rename(entry)
+
+
+def _is_whole(entry: Path) -> bool:
+    """Claims the cache's entry first, so that the answer stays true."""
+    claim(entry)
+    return holds_base(entry, entry.name)
 
 
 def _pinned(model: ModelConfig, cache: Path) -> StartingModel:
@@ -119,13 +128,14 @@ def _pinned(model: ModelConfig, cache: Path) -> StartingModel:
     note, outcome = _note_for(place, model, cache), None
     with suppress(OSError, ValueError):
         outcome = json.loads(note.read_bytes()) if note else None
-    if not outcome or not holds_base(cache / outcome["digest"], outcome["digest"]):
+    if not outcome or not _is_whole(cache / outcome["digest"]):
         with _draft_in(cache) as draft:
             outcome = _run_pinner(place, draft, model.trust_remote_code)
             if "error" in outcome:
                 raise InputError(f"`model.from` is {place}. {outcome['error']}")
             _keep(draft, cache / outcome["digest"])
         if note and note == _note_for(place, model, cache):
+            claim(note)
             write_atomically(note, json.dumps(outcome))
     facts = read_facts(folder := cache / outcome["digest"])
     origin = BaseConfig(
