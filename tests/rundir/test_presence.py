@@ -1,9 +1,17 @@
-"""The run's lock, when its holder is on another machine."""
+"""The run's lock, when its holder is on another machine or the file system has no `flock`."""
 
+import errno
 import fcntl
 import json
+import os
+import shutil
+import subprocess
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -11,34 +19,55 @@ from nightrun.errors import InputError
 from nightrun.files import write_atomically
 from nightrun.rundir import RunDir, presence
 from nightrun.rundir.lock import exclusive, is_live
+from nightrun.rundir.presence import Presence, Role
+from nightrun.rundir.stop_request import request_stop, stop_requests
+
+HOLD = "import sys, pathlib; from nightrun.rundir import RunDir, lock\nwith lock.exclusive(RunDir(sys.argv[1])): print(flush=True); input()"  # noqa: E501
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(presence, "BEAT_SECONDS", 0.01)
-    RunDir(tmp_path).cluster.mkdir()
-    return RunDir(tmp_path)
+    monkeypatch.setattr("nightrun.rundir.lock._PATIENCE_SECONDS", 0.05)
+    (tmp_path / "run").mkdir()
+    return RunDir(tmp_path / "run")
 
 
-def beat_elsewhere(run, at):
-    content = json.dumps({"kernel": "another", "holder": "h", "time": at})
-    write_atomically(run.cluster / "presence.json", content, durable=False)
+@pytest.fixture
+def no_flock(monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
 
 
-def test_a_holder_that_flock_does_not_show_keeps_the_run(run):
-    done = threading.Event()
+def beat(run, at, **place):
+    holder = Presence("another", "h", at, path=str(run.path))
+    write_atomically(Role.HOLDER.path_in(run), json.dumps(asdict(replace(holder, **place))), durable=False)
+
+
+def assert_refused(run):
+    assert is_live(run)
+    with pytest.raises(InputError, match="already running"), exclusive(run):
+        pass
+
+
+@pytest.mark.parametrize("where", ["machine", "container"])
+def test_a_holder_that_flock_does_not_show_keeps_the_run(run, where, request):
+    done, place = threading.Event(), {}
+    if where == "container":
+        request.getfixturevalue("no_flock")
+        place = {"kernel": Presence.of_this_process().kernel, "namespace": "another", "pid": 1, "started": 1}
 
     def keep_beating():
         while not done.wait(0.01):
-            beat_elsewhere(run, time.time())
+            beat(run, time.time(), **place)
 
-    beat_elsewhere(run, time.time())
+    beat(run, time.time(), **place)
     holder = threading.Thread(target=keep_beating)
     holder.start()
     try:
-        assert is_live(run)
-        with pytest.raises(InputError, match="already running"), exclusive(run):
-            pass
+        assert_refused(run)
     finally:
         done.set()
         holder.join()
@@ -47,8 +76,65 @@ def test_a_holder_that_flock_does_not_show_keeps_the_run(run):
 def test_the_lock_of_a_dead_machine_is_taken_over(run):
     with run.lock.open("a") as left_behind:
         fcntl.flock(left_behind, fcntl.LOCK_EX)
-        beat_elsewhere(run, time.time() - 2 * presence.STALE_SECONDS)
+        beat(run, time.time() - 2 * presence.STALE_SECONDS)
         assert not is_live(run)
         with exclusive(run):
             assert is_live(run)
         assert not is_live(run)
+
+
+def test_without_flock_a_holder_keeps_the_run_until_it_is_killed(run, no_flock, monkeypatch):
+    monkeypatch.setattr(presence, "outlast", lambda *_: pytest.fail("a dead process here needs no waiting"))
+    command = [sys.executable, "-c", HOLD, str(run.path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert_refused(run)
+        holder.kill()
+    assert not is_live(run)
+    with exclusive(run):
+        assert presence.read(run).pid == os.getpid()
+
+
+def test_without_flock_one_of_many_that_start_together_gets_the_run(run, no_flock):
+    together = threading.Barrier(6)
+
+    def try_it(_):
+        with ExitStack() as stack:
+            together.wait()
+            try:
+                stack.enter_context(exclusive(run))
+            except InputError:
+                return False
+            finally:
+                together.wait()
+            return True
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sum(pool.map(try_it, range(6))) == 1
+
+
+def test_a_deleted_lock_file_lets_no_second_writer_in(run):
+    with exclusive(run):
+        run.lock.unlink()
+        assert_refused(run)
+
+
+@pytest.mark.parametrize("copy_file", [shutil.copy2, os.link])
+def test_a_copy_of_a_live_run_is_not_live(run, tmp_path, copy_file, monkeypatch):
+    monkeypatch.setattr(presence, "BEAT_SECONDS", 5.0)  # no file comes and goes under the copy
+    with exclusive(run):
+        copy = RunDir(shutil.copytree(run.path, tmp_path / "copy", copy_function=copy_file))
+        assert (is_live(run), is_live(copy)) == (True, False)
+        with exclusive(copy):
+            assert_refused(run)
+
+
+def test_a_stop_request_is_for_one_holder(run):
+    with exclusive(run):
+        earlier = presence.read(run)
+    with exclusive(run):
+        unasked, asked = stop_requests(run), stop_requests(run)
+        request_stop(run, earlier)
+        assert unasked() is None
+        request_stop(run, presence.read(run))
+        assert "nightrun stop" in asked()

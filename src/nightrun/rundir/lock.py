@@ -1,69 +1,99 @@
-"""One supervisor for each run. The kernel frees the lock when its holder dies; between machines, see `presence`."""
+"""One supervisor for each run: by `flock`, which the kernel frees when its holder dies, and by `presence`'s lease."""
 
 import errno
 import fcntl
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from nightrun.errors import InputError
 from nightrun.rundir import presence
 from nightrun.rundir.layout import RunDir
+from nightrun.rundir.presence import Presence, Role
 
 # `is_live` holds the lock for an instant, and a killed supervisor needs a moment to be gone.
 _PATIENCE_SECONDS = 1.0
 
 
-def _try_lock(file: IO[str], kind: int) -> bool:
+def _try_lock(file: IO[str], kind: int) -> bool | None:
+    """None where the file system has no `flock`, as Lustre may not."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # as on Lustre without `flock`
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
+        return None
     return True
 
 
 def refusal(run: RunDir) -> InputError:
     return InputError(
-        f"{run.path} is already running under another `nightrun train`. Stop that one first, or use another run_dir."
+        f"{run.path} is already running under another `nightrun train`. Stop that one first with `nightrun stop`, "
+        "or use another run_dir."
     )
 
 
-def _outlast_holder_elsewhere(run: RunDir) -> None:
-    """Watches it for a whole minute at most, and by our own clock, as two machines' clocks may differ."""
-    if not (first := presence.holder_elsewhere(run)):
-        return
-    silent_for = min(max(0.0, time.time() - first.time), presence.STALE_SECONDS - 2 * presence.BEAT_SECONDS)
-    deadline = time.monotonic() + presence.STALE_SECONDS - silent_for
-    while (now := presence.holder_elsewhere(run)) == first and time.monotonic() < deadline:
-        time.sleep(presence.BEAT_SECONDS / 10)
-    if now == first:
-        run.lock.unlink(missing_ok=True)  # a file server may still hold it for the dead machine
-    elif now:
+def _outlast(run: RunDir, holder: Presence) -> Presence | None:
+    """Returns the holder once its lease is stale, or None if it has left."""
+    if (now := presence.outlast(holder, lambda: presence.read(run))) not in (None, holder):
         raise refusal(run)
+    return now
+
+
+def _is_restarted_by_another(run: RunDir) -> bool:
+    restarter = presence.running_here(run, Role.RESTARTER)
+    return restarter is not None and restarter.pid not in (os.getpid(), os.getppid())
+
+
+def _shares_lock_with_a_copy(run: RunDir) -> bool:
+    """As after `cp -al`, which makes hard links."""
+    with suppress(OSError):
+        return run.lock.stat().st_nlink > 1
+    return False
 
 
 @contextmanager
 def exclusive(run: RunDir) -> Iterator[None]:
-    _outlast_holder_elsewhere(run)
+    dead = presence.read(run)
+    if dead and dead.is_elsewhere and (dead := _outlast(run, dead)):
+        run.lock.unlink(missing_ok=True)  # a file server may still hold it for the dead machine
+    if _shares_lock_with_a_copy(run):
+        run.lock.unlink(missing_ok=True)
     with run.lock.open("a") as file:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _try_lock(file, fcntl.LOCK_EX):
+        while (
+            (locked := _try_lock(file, fcntl.LOCK_EX)) is False
+            or presence.running_here(run, Role.HOLDER)
+            or _is_restarted_by_another(run)
+        ):
             if time.monotonic() > deadline:
                 raise refusal(run)
             time.sleep(0.02)
-        with presence.present(run) if run.cluster.is_dir() else nullcontext():
+        if (holder := presence.read(run)) and not holder.is_elsewhere:
+            is_gone = (locked or holder.is_visible) and not holder.runs_here
+            dead = holder if is_gone else _outlast(run, holder)
+        if not (own := presence.claim(run, dead, has_flock=bool(locked))):
+            raise refusal(run)
+        with presence.renewing(run, own):
             yield
 
 
 def is_live(run: RunDir) -> bool:
-    if holder := presence.holder_elsewhere(run):
+    """Whether a supervisor has the run, or is about to be started again by `--detach`."""
+    holder = presence.read(run)
+    if holder and holder.is_elsewhere:
         return holder.is_fresh
+    if (holder and holder.runs_here) or presence.running_here(run, Role.RESTARTER):
+        return True
     try:
         with run.lock.open() as file:
-            return not _try_lock(file, fcntl.LOCK_SH)
+            is_free = _try_lock(file, fcntl.LOCK_SH)
     except (FileNotFoundError, NotADirectoryError):
-        return False
+        is_free = None
+    if is_free is None or _shares_lock_with_a_copy(run):
+        return bool(holder and not holder.is_visible and holder.is_fresh)
+    return not is_free
