@@ -2,9 +2,11 @@
 
 Each checkpoint has a folder, whose name is never used for other content. `latest.json` is written last, and names only
 folders whose every file has arrived. The newest folder holds a copy of it, which counts if the one at the top is
-damaged, or was overwritten by a stalled request that arrived late.
+damaged, or was overwritten by a stalled request that arrived late. `lease.json` names the one process that
+may write, for as long as it does.
 """
 
+import errno
 import json
 import re
 import uuid
@@ -24,7 +26,9 @@ T = TypeVar("T")
 
 FORMAT = 1
 LATEST = "latest.json"
+LEASE = "lease.json"
 _REQUEST_SECONDS = 30.0
+_LEASE_REQUEST_SECONDS = 10.0
 _SLOWEST_BYTES_A_SECOND = 500_000
 _DOWNLOAD_TRIES = 3
 _FOLDER = re.compile(r"step-\d{8,}-[0-9a-f]{12}")
@@ -79,10 +83,25 @@ def _parsed(text: bytes, location: str) -> Latest | None:
     return None
 
 
+def _code_of(error: Exception) -> str:
+    """S3's own name for an error, which s3fs has turned into an `OSError`."""
+    return str(getattr(error.__cause__, "response", {}).get("Error", {}).get("Code", ""))
+
+
+def _is_failed_condition(error: Exception) -> bool:
+    return isinstance(error, FileExistsError) or _code_of(error) in ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+def _is_unknown_condition(error: Exception) -> bool:
+    """Not every store that speaks S3 has conditional writes, and an older botocore does not know them."""
+    return getattr(error, "errno", None) in (errno.ENOSYS, errno.EINVAL) or "ParamValidation" in type(error).__name__
+
+
 class Bucket:
     def __init__(self, url: str, patience: float) -> None:
         self.url, self._patience = url, patience
         self._filesystem, self._root = storage.open_url(url)
+        self._has_conditions = "s3" in self._filesystem.protocol  # until the store says that it has not
 
     def _path(self, name: str) -> str:
         return storage.join(self._root, name)
@@ -137,23 +156,72 @@ class Bucket:
             ) from error
         self._remove(probe)
 
-    def publish(self, latest: Latest, scratch: Path) -> None:
+    def _lease_request(self, action: Callable[[], T]) -> T:
+        return storage.retry(lambda: _within(_LEASE_REQUEST_SECONDS, action), self.url, patience=self._patience)
+
+    def read_lease(self) -> tuple[bytes | None, str | None]:
+        """Its content, if there is one, and its version for `write_lease`."""
+        filesystem, path = self._filesystem, self._path(LEASE)
+
+        def fetch() -> tuple[bytes, str | None]:
+            filesystem.invalidate_cache(path)
+            version = filesystem.info(path).get("ETag") if self._has_conditions else None  # first, so never too new
+            return filesystem.cat_file(path), version
+
+        try:
+            return self._lease_request(fetch)
+        except (FileNotFoundError, NotADirectoryError):
+            return None, None
+
+    def write_lease(self, content: bytes, version: str | None) -> bool:
+        """Returns False if the store can tell that the lease is no longer that version."""
+        filesystem, path = self._filesystem, self._path(LEASE)
+
+        def put() -> bool:
+            if self._has_conditions:
+                try:
+                    filesystem.pipe_file(path, content, **({"IfMatch": version} if version else {"IfNoneMatch": "*"}))
+                    return True
+                except Exception as error:
+                    if _is_failed_condition(error) or (version and isinstance(error, FileNotFoundError)):
+                        return False
+                    if not _is_unknown_condition(error):
+                        raise
+                    self._has_conditions = False
+            if filesystem.async_impl:
+                filesystem.pipe_file(path, content)
+            else:
+                filesystem.makedirs(self._root, exist_ok=True)
+                filesystem.pipe_file(part := f"{path}.{uuid.uuid4().hex[:8]}.part", content)
+                filesystem.mv(part, path)
+            return True
+
+        return self._lease_request(put)
+
+    def remove_lease(self) -> None:
+        self._lease_request(lambda: self._filesystem.rm_file(self._path(LEASE)))
+
+    def publish(self, latest: Latest, scratch: Path, confirm_lease: Callable[[], None]) -> None:
         """Afterwards the folders that it does not name are removed, with those that a killed upload has left."""
         content = {"format": FORMAT, **asdict(latest)}
         (file := scratch / LATEST).write_text(json.dumps({**content, "checksum": checksum_of_json(content)}))
-        self._put(file, f"{latest.checkpoints[0].folder}/{LATEST}")
-        self._put(file, LATEST)
-        for folder in self._folders() - {each.folder for each in latest.checkpoints}:
+        unnamed = self._folders() - {each.folder for each in latest.checkpoints}  # now, so none is a later writer's
+        for name in (f"{latest.checkpoints[0].folder}/{LATEST}", LATEST):
+            self._put(file, name, before_each_try=confirm_lease)
+        if unnamed:
+            confirm_lease()
+        for folder in unnamed:
             self._remove(self._path(folder))
 
     def _remove(self, path: str) -> None:
         with suppress(Exception):  # nothing names it, so a failure only wastes space
             _within(_REQUEST_SECONDS, lambda: self._filesystem.rm(path, recursive=True))
 
-    def _put(self, file: Path, name: str) -> None:
+    def _put(self, file: Path, name: str, before_each_try: Callable[[], None] = lambda: None) -> None:
         filesystem, path, size = self._filesystem, self._path(name), file.stat().st_size
 
         def transfer() -> None:
+            before_each_try()
             if filesystem.async_impl:
                 filesystem.put_file(str(file), path)
             else:  # a real file system: it has folders, and readers could see half a file

@@ -26,7 +26,7 @@ from nightrun.errors import NightrunError, RunStopped
 from nightrun.report.wording import printable
 
 _ONLY_PRINT = ("data cat", "data peek", "generate", "chat")  # so they end when nobody reads
-_ONLY_NARRATE = ("train", "fork", "drill", "demo", "watch")  # their result is a run and an exit status
+_ONLY_NARRATE = ("train", "fork", "drill", "demo", "watch", "stop")  # their result is a run and an exit status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -34,6 +34,7 @@ for command in (
     starting.init,
     plan.plan,
     runs.train,
+    runs.stop,
     runs.status,
     runs.logbook,
     dashboard.dashboard,

@@ -8,7 +8,9 @@ from typing import Annotated
 
 import typer
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.", readable=False)]
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML config, or a run directory.", readable=False)
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Override dotted config keys with YAML values.")
 ]
@@ -17,15 +19,34 @@ PrintJob = Annotated[bool, typer.Option("--print-job", help="Print the job for t
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 
 
-def train(config: ConfigFile, overrides: Overrides = None, print_job: PrintJob = False) -> None:
-    """Train to the end under the watchdog. The same command again resumes."""
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Go on in the background, and restart a supervisor that dies or freezes.")
+    ] = False,
+    print_job: PrintJob = False,
+) -> None:
+    """Train to the end under the watchdog. The same command again resumes, and so does naming the run directory."""
     from nightrun.launch.train import describe_job
     from nightrun.launch.train import train as train_to_the_end
 
     if print_job:
         print(describe_job(config, *overrides or ()), end="")
+    elif detach:
+        from nightrun.launch.detach.command import train_detached
+
+        raise typer.Exit(train_detached(config, overrides or ()))
     else:
         train_to_the_end(config, *overrides or ())
+
+
+def stop(run: Run) -> None:
+    """Have a run save and stop, and wait until it has."""
+    from nightrun.launch.stop import stop as stop_run
+    from nightrun.rundir import RunDir
+
+    stop_run(RunDir(run), lambda line: print(line, flush=True))
 
 
 def status(run: Run, as_json: AsJson = False) -> None:

@@ -1,4 +1,4 @@
-"""From a YAML file and `KEY=VALUE` overrides to a `Config`."""
+"""Reads and writes a config as YAML, and applies `KEY=VALUE` overrides, with errors that name the line."""
 
 import os
 import re
@@ -73,10 +73,15 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    content, lines = _parse(_read(Path(path)), str(path))
+def read_content(path: Path) -> tuple[dict[str, Any], Lines]:
+    content, lines = _parse(_read(path), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no config. It needs `run_dir` and `data.sources`; `nightrun init` writes one.")
+    return content, lines
+
+
+def with_overrides(content: dict[str, Any], lines: Lines, path: Path, overrides: Sequence[str]) -> Config:
+    """`content` and `lines` come from the file at `path`."""
     overridden = [apply_override(content, override) for override in overrides]
 
     def place(key: tuple[str, ...]) -> str:
@@ -144,6 +149,8 @@ def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder, but no run: it has no run.json. Give a run, or a config file.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. `nightrun init FILE...` writes a config.") from None
     if len(raw) > MAX_BYTES:

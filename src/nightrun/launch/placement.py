@@ -57,12 +57,20 @@ def hand_over(
 
     Returns what the job's `attend` returned, or raises what it raised.
     """
+    if earlier := submit_once(scheduler, arguments, display, files or {}):
+        display.say(printable(f"{earlier.name} already has this run; following it."))
+    return _Follower(scheduler, RunDir(scheduler.run), display).follow()
+
+
+def submit_once(
+    scheduler: Scheduler, arguments: Sequence[str], display: Display, files: Mapping[Path, str]
+) -> JobState | None:
+    """Returns the job that already has the run, if one does."""
     run = RunDir(scheduler.run)
     try:
-        _submit_once(scheduler, run, arguments, files or {}, display)
+        return _submit_once(scheduler, run, arguments, files, display)
     except OSError as error:
         raise InputError(f"Cannot write to the run_dir {run.path}: {error}. Make room, or choose another.") from error
-    return _Follower(scheduler, run, display).follow()
 
 
 def _last_words(run: RunDir) -> Path:
@@ -117,16 +125,16 @@ def _arrive(scheduler: Scheduler, run: RunDir) -> None:
 
 def _submit_once(
     scheduler: Scheduler, run: RunDir, arguments: Sequence[str], files: Mapping[Path, str], display: Display
-) -> None:
+) -> JobState | None:
     run.cluster.mkdir(parents=True, exist_ok=True)
     with (run.cluster / ".submitting").open("a") as lock:
         take_lock(lock, wait=True)
         if (job := scheduler.job()) and job.phase != "ended":
-            display.say(printable(f"{job.name} already has this run; following it."))
             if any(not path.exists() or path.read_text() != text for path, text in files.items()):
                 fix = f"To apply the change, stop it with `{job.stop_command}` and run this command again"
-                display.say(printable(f"warning: it keeps the config that it was submitted with. {fix}."), "yellow")
-            return
+                kept = f"{job.name} keeps the config that it was submitted with"
+                display.say(printable(f"warning: {kept}. {fix}."), "yellow")
+            return job
         if is_live(run):
             raise refusal(run)
         _last_words(run).unlink(missing_ok=True)
@@ -134,6 +142,7 @@ def _submit_once(
             write_config(path, text)
         write_versioned(run.scheduler, _FORMAT, scheduler.cluster.model_dump(mode="json"))
         scheduler.submit(errand_of(run, arguments))
+    return None
 
 
 class _Follower:

@@ -8,6 +8,7 @@ from pathlib import Path
 from nightrun.cluster.backends import scheduler_for
 from nightrun.config import Config, chosen
 from nightrun.config.activations import least_activation_bytes, recomputes_blocks
+from nightrun.config.choices import keep_choices
 from nightrun.config.data import DataConfig
 from nightrun.config.load import dump_config
 from nightrun.config.memory import least_state_bytes
@@ -52,9 +53,14 @@ class Job:
     by_epochs: frozenset[str] = frozenset()  # the sources whose weights stand for epochs
     tasks: Sequence[Request] = ()
     start: StartingModel | None = None
+    given: Config | None = None  # before anything was settled
 
     def furnish(self, run: RunDir) -> None:
         """Makes up for whatever a kill has left unwritten."""
+        text = dump_config(self.config)
+        if not run.config.exists() or run.config.read_bytes() != text.encode():
+            write_config(run.config, text)
+        keep_choices(run.path, self.given or self.config, self.config)
         self.tokenizer.save(run.tokenizer)
         if self.start:
             self.start.install(run)
@@ -62,9 +68,6 @@ class Job:
             facts, record = self.start.facts if self.start else None, run.read_record()
             start_ids = record.start_of_prompts(self.tokenizer.start_ids, facts.start_ids if facts else [])
             keep_suite(run.suite, self.config, self.tasks, self.tokenizer.with_start_ids(start_ids), facts)
-        text = dump_config(self.config)
-        if not run.config.exists() or run.config.read_bytes() != text.encode():
-            write_config(run.config, text)
         run.logs.mkdir(exist_ok=True)
         run.checkpoints.mkdir(exist_ok=True)
 
@@ -77,7 +80,7 @@ def prepare_job(
     relatives: Sequence[RunDir] = (),
 ) -> Job:
     """`relatives` are other runs that may hold the same starting model."""
-    defaulted = [key for key in CHOSEN_ONCE if value_at(config, key) is None]
+    given, defaulted = config, [key for key in CHOSEN_ONCE if value_at(config, key) is None]
     if record:
         earlier = Config.model_validate(record.config)
         kept = [key for key in defaulted if key in record.defaulted or key in ("cluster.threads", "optimizer.name")]
@@ -121,7 +124,7 @@ def prepare_job(
     _check_memory(config, machine.memory * machine.nodes)
     if record is None:
         _check_faults(config)
-    return Job(config, defaulted, corpus, tokenizer, by_epochs, tasks, start)
+    return Job(config, defaulted, corpus, tokenizer, by_epochs, tasks, start, given)
 
 
 def _is_set(config: Config, dotted: str) -> bool:

@@ -1,8 +1,9 @@
 """`nightrun.train`: opens or creates the run directory, and hands the run to the supervisor."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import yaml
 
 from nightrun.checkpoint.remote import Bucket
 from nightrun.checkpoint.store import CheckpointStore, Damaged
-from nightrun.cluster.backends import Scheduler, scheduler_for
+from nightrun.cluster.backends import JobState, Scheduler, scheduler_for
 from nightrun.config import Config
 from nightrun.config.load import apply_override, config_from, load_config
 from nightrun.config.model import BaseConfig
+from nightrun.config.of_run import config_to_resume, run_named_by
 from nightrun.config.resolve import settings_of, value_at, with_values
 from nightrun.config.resume import FINGERPRINTED
 from nightrun.config.secret import WITH_SECRETS
@@ -29,24 +31,27 @@ from nightrun.launch.changes import (
     refuse_idle_changes,
     refuse_other_run,
 )
-from nightrun.launch.placement import attend, errand_of, hand_over, last_words
+from nightrun.launch.placement import attend, errand_of, hand_over, last_words, submit_once
 from nightrun.launch.preflight import Job, prepare_job, starting_model_of
 from nightrun.launch.remix import resumed_course
-from nightrun.launch.restore import lead_of_bucket, refuse_borrowed_bucket, restore
+from nightrun.launch.restore import Lead, lead_of_bucket, refuse_borrowed_bucket, restore
 from nightrun.launch.starting_model import libraries
 from nightrun.monitoring.handle import monitored
 from nightrun.monitoring.plan import Plan, plan_monitoring
 from nightrun.report.preparing import describe_losses
 from nightrun.report.progress import Display, display_for
 from nightrun.report.wording import printable
-from nightrun.rundir import RunDir, Status
+from nightrun.rundir import RunDir, Status, presence
 from nightrun.rundir.layout import RunRecord
 from nightrun.rundir.lock import exclusive, is_live, refusal
+from nightrun.rundir.origin import Copy, find_copy, is_foreign_bucket, keep_record
 from nightrun.rundir.status import last_written_status
+from nightrun.rundir.stop_request import stop_requests
 from nightrun.storage import START_PATIENCE
+from nightrun.supervisor.lease import Lease, leased
 from nightrun.supervisor.loop import Assignment, supervise
 from nightrun.supervisor.recorder import add_to_logbook
-from nightrun.supervisor.signals import stop_at_once_on_signals
+from nightrun.supervisor.signals import stop_at_once_on_signals, stopping_when
 from nightrun.supervisor.uploader import uploading
 
 WORKER_ENTRY = "nightrun.training.worker:main"
@@ -65,26 +70,42 @@ def as_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     return config_from(content)
 
 
+@contextmanager
+def opened(config: ConfigLike, overrides: Sequence[str]) -> Iterator[Config]:
+    """For a run that is named by its folder, the working directory is meanwhile the one that its paths start from."""
+    if isinstance(config, str | os.PathLike) and (run := run_named_by(config)):
+        found, folder = config_to_resume(config, run, overrides)
+        with nullcontext() if folder == Path.cwd() else chdir(folder):
+            yield found
+    else:
+        yield as_config(config, overrides)
+
+
 def train(config: ConfigLike, *overrides: str, progress: bool = True) -> Status:
     """Train to the end under the watchdog, or go on from where an earlier call stopped.
 
-    `config` is a `Config`, a mapping or the path of a YAML file; `overrides` are `KEY=VALUE`. Returns the run's last
-    status. Raises `InputError` before any worker starts, `RunFailed` if the run gives up, and `RunStopped` after
-    a signal.
+    `config` is a `Config`, a mapping, or the path of a YAML file or of a run directory; `overrides` are `KEY=VALUE`.
+    Returns the run's last status. Raises `InputError` before any worker starts, `RunFailed` if the run gives up, and
+    `RunStopped` after a signal or `nightrun stop`.
     """
-    with closing(display_for(progress)) as display, stop_at_once_on_signals():
-        status = _train_placed(as_config(config, overrides), display)
+    return train_on(display_for(progress), config, overrides)
+
+
+def train_on(display: Display, config: ConfigLike, overrides: Sequence[str] = ()) -> Status:
+    """As `train`, with a display of the caller's, which it closes."""
+    with closing(display), stop_at_once_on_signals(), opened(config, overrides) as given:
+        status = _train_placed(given, display)
         display.ended(status)
     return raise_unless_finished(status)
 
 
 def describe_job(config: ConfigLike, *overrides: str) -> str:
     """What `train` would submit to the config's cluster."""
-    config = as_config(config, overrides)
-    if config.cluster.backend == "local":
-        raise InputError("`cluster.backend` is local, so there is no job to print. Set it to slurm or kubernetes.")
-    run = RunDir(Path(config.run_dir))
-    return scheduler_for(config.cluster, run.path).describe(errand_of(run, ["train", str(run.job_config)]))
+    with opened(config, overrides) as given:
+        if given.cluster.backend == "local":
+            raise InputError("`cluster.backend` is local, so there is no job to print. Set it to slurm or kubernetes.")
+        run = RunDir(Path(given.run_dir))
+        return scheduler_for(given.cluster, run.path).describe(errand_of(run, ["train", str(run.job_config)]))
 
 
 def raise_unless_finished(status: Status) -> Status:
@@ -102,7 +123,33 @@ def _train_placed(config: Config, display: Display) -> Status:
     scheduler = scheduler_for(config.cluster, run.path)
     if scheduler.is_inside():
         return attend(scheduler, lambda: _train(config, run, scheduler, display))
+    files = _files_of_job(config, run, display)
+    if files is None:
+        return last_written_status(run)
+    return hand_over(scheduler, ["train", str(run.job_config)], display, files)
+
+
+def submit(config: Config, display: Display) -> JobState | None:
+    """Hands the run to its cluster, and does not follow the job. Returns None for a run that has finished."""
+    run = RunDir(Path(config.run_dir))
+    _check_folder(run)
+    if (files := _files_of_job(config, run, display)) is None:
+        display.ended(last_written_status(run))
+        return None
+    scheduler = scheduler_for(config.cluster, run.path)
+    submit_once(scheduler, ["train", str(run.job_config)], display, files)
+    return scheduler.job()
+
+
+def _files_of_job(config: Config, run: RunDir, display: Display) -> dict[Path, str] | None:
+    """None if the run has finished under this config: nodes are not queued for only to say so."""
     plan_monitoring(config, run, display.say)  # it keeps the URLs that the job's config has only stand-ins for
+    record = run.read_trained_record() if RunDir.holds_run(run.path) else None
+    copy = find_copy(run, record) if record else None
+    config = _apart_from_original(config, run, copy, display)
+    if record and not is_live(run):
+        with _writing_to(run), exclusive(run) if copy else nullcontext():
+            keep_record(run, record, copy, has_changed=False)
     if config.model.source and config.cluster.backend == "slurm":  # its nodes share our disks, but may be offline
         config = _with_pinned_model(config, run)
     # Unresolved, so that the job's nodes settle what is open.
@@ -114,8 +161,25 @@ def _train_placed(config: Config, display: Display) -> Status:
     if as_before and (last := last_written_status(run)).state == "finished" and not is_live(run):
         record = run.read_record()
         if _is_finished(run, last, record, Config.model_validate(record.config)):
-            return last  # nodes are not queued for only to say so
-    return hand_over(scheduler, ["train", str(path)], display, {path: text})
+            return None
+    return {path: text}
+
+
+def _apart_from_original(config: Config, run: RunDir, copy: Copy | None, display: Display) -> Config:
+    if copy:
+        display.say(printable(f"{run.path} is a copy of {copy.original}, and goes on as a run of its own."))
+    if (remote := config.checkpoint.remote) and is_foreign_bucket(run, copy, remote):
+        display.say(printable(f"It leaves {remote} to the original. Set another `checkpoint.remote` for its own."))
+        return with_values(config, {"checkpoint.remote": None})
+    return config
+
+
+@contextmanager
+def _writing_to(run: RunDir) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to the run_dir {run.path}: {error}. Make room, or choose another.") from error
 
 
 def _with_pinned_model(config: Config, run: RunDir) -> Config:
@@ -134,15 +198,38 @@ def _with_pinned_model(config: Config, run: RunDir) -> Config:
 
 def _train(config: Config, run: RunDir, scheduler: Scheduler, display: Display) -> Status:
     monitoring = plan_monitoring(config, run, display.say)
+    predecessor = presence.read(run)
     if is_live(run):
-        with exclusive(run):  # waits a moment for a supervisor that is just dying
+        with _writing_to(run), exclusive(run):  # waits a moment for a supervisor that is just dying
             pass
-    record = run.read_trained_record() if RunDir.holds_run(run.path) else None
-    remote = config.checkpoint.remote
-    lead = lead_of_bucket(run, record, remote) if remote else None
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # `nightrun stop` sends it a signal
+            stack.enter_context(presence.announced(run, presence.Role.STARTER))
+        record = run.read_trained_record() if RunDir.holds_run(run.path) else None
+        copy = find_copy(run, record) if record else None
+        config, lead, lease = _apart_from_original(config, run, copy, display), None, None
+        if remote := config.checkpoint.remote:
+            own = replace(record, id=copy.id) if record and copy else record
+            lead = lead_of_bucket(run, own, remote)
+            if not (lead or record):
+                Bucket(remote, START_PATIENCE).check_writable()
+            dead = predecessor if predecessor and not predecessor.is_elsewhere else None
+            lease = stack.enter_context(leased(remote, lambda line: display.say(printable(line)), dead))
+            stack.enter_context(stopping_when(lease.why_stop))
+            lead = lead_of_bucket(run, own, remote) if lease.has_waited else lead
+        job = _checked_job(config, record, lead, display)
+        with _writing_to(run):
+            run.path.mkdir(parents=True, exist_ok=True)
+            with exclusive(run), stopping_when(stop_requests(run)):
+                if record != (run.read_record() if RunDir.holds_run(run.path) else None):
+                    raise refusal(run)
+                damaged = restore(run, lead, display.entry) if lead else []
+                earlier = lead.record if lead else record
+                return run_job(run, earlier, job, display, None, damaged, monitoring, scheduler, lease, copy)
+
+
+def _checked_job(config: Config, record: RunRecord | None, lead: Lead | None, display: Display) -> Job:
     earlier = lead.record if lead else record
-    if remote and not earlier:
-        Bucket(remote, START_PATIENCE).check_writable()
     if config.model.source and not earlier:
         display.say(printable(f"Copying {config.model.source} into the run."))
     job = prepare_job(config, earlier, display.preparing)
@@ -150,19 +237,11 @@ def _train(config: Config, run: RunDir, scheduler: Scheduler, display: Display) 
         for line in describe_losses(corpus):
             display.say(line)
     if earlier:
-        bucket = None if record else remote
+        bucket = None if record else config.checkpoint.remote
         refuse_other_run(earlier, job.config, digests_of(job.corpus), job.tokenizer.digest, bucket=bucket)
     if lead and not record:
         refuse_borrowed_bucket(lead, job.config)
-    try:
-        run.path.mkdir(parents=True, exist_ok=True)
-        with exclusive(run):
-            if record != (run.read_record() if RunDir.holds_run(run.path) else None):
-                raise refusal(run)
-            damaged_uploads = restore(run, lead, display.entry) if lead else []
-            return run_job(run, earlier, job, display, None, damaged_uploads, monitoring, scheduler)
-    except OSError as error:
-        raise InputError(f"Cannot write to the run_dir {run.path}: {error}. Make room, or choose another.") from error
+    return job
 
 
 def _check_folder(run: RunDir) -> None:
@@ -188,6 +267,8 @@ def run_job(
     damaged_uploads: Collection[str] = (),
     monitoring: Plan | None = None,
     scheduler: Scheduler | None = None,
+    lease: Lease | None = None,
+    copy: Copy | None = None,
 ) -> Status:
     """The caller holds the lock."""
     last = last_written_status(run) if RunDir.holds_run(run.path) else Status()
@@ -197,14 +278,13 @@ def run_job(
     config = job.config
     record, entries = _resumed(run, earlier, job) if earlier else (_created(job), [])
     # The record first: it makes the folder a run that can be resumed, and a change in it is never logged again.
-    if record != earlier or not run.record.exists():
-        run.write_record(record)
+    record = keep_record(run, record, copy, has_changed=record != earlier or not run.record.exists())
     add_to_logbook(run, entries, display.entry)
     job.furnish(run)
     with (
         monitored(run, monitoring, display.say, trains=not finished) as outcome,
         uploading(
-            run, record, config.checkpoint, display.entry, display.waiting_for_upload, damaged_uploads
+            run, record, config.checkpoint, lease, display.entry, display.waiting_for_upload, damaged_uploads
         ) as uploader,
     ):
         if finished:

@@ -26,9 +26,11 @@ from nightrun.report.wording import plural, printable
 from nightrun.rundir import RunDir, Status
 from nightrun.rundir.layout import RunRecord
 from nightrun.rundir.lock import exclusive
+from nightrun.rundir.origin import find_copy, keep_record
 from nightrun.rundir.status import last_written_status
+from nightrun.rundir.stop_request import stop_requests
 from nightrun.supervisor.loop import Assignment, supervise
-from nightrun.supervisor.signals import stop_at_once_on_signals
+from nightrun.supervisor.signals import stop_at_once_on_signals, stopping_when
 from nightrun.watch.script import THREAD_VARIABLES, Script
 from nightrun.watch.supervision import ScriptSupervisor
 from nightrun.watch.terminal import Terminal
@@ -170,7 +172,7 @@ def _watch(request: Request, config: Config, run: RunDir, scheduler: Scheduler, 
     threads |= {"OMP_NUM_THREADS": str(cluster.threads)} if cluster.threads else {}
     try:
         run.logs.mkdir(parents=True, exist_ok=True)
-        with exclusive(run):
+        with exclusive(run), stopping_when(stop_requests(run)):
             record, has_ended = _open(run, config)
             write_atomically(run.config, yaml.safe_dump(given, sort_keys=False, allow_unicode=True))
             script = Script(list(request.arguments), os.getcwd(), record.id, cluster.max_restarts, threads)
@@ -191,9 +193,9 @@ def _open(run: RunDir, config: Config) -> tuple[RunRecord, bool]:
     """Also says whether the last command came to an end of its own, so that the restart budget is fresh."""
     shown = {"run_dir": True, "data": {"sources"}, "train": {"device"}} | dict.fromkeys(_SECTIONS, True)
     record = RunRecord(config.model_dump(mode="json", include=shown), _COURSE, folder=os.getcwd())  # type: ignore[arg-type]
-    has_ended = False
+    has_ended, copy = False, None
     if RunDir.holds_run(run.path):
-        record = replace(record, id=run.read_record().id)
+        earlier = run.read_record()
+        record, copy = replace(record, id=earlier.id), find_copy(run, earlier)
         has_ended = last_written_status(run).state in ("failed", "finished")
-    run.write_record(record)
-    return record, has_ended
+    return keep_record(run, record, copy), has_ended

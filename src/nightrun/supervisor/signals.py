@@ -1,15 +1,29 @@
-"""Ctrl-C and SIGTERM ask the run to save and stop. A second Ctrl-C stops it without waiting."""
+"""Ctrl-C and SIGTERM ask the run to save and stop, as other causes may. A second Ctrl-C stops it without waiting."""
 
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from nightrun.errors import RunStopped
 
 _ECHO_SECONDS = 0.5  # wrappers such as `make` pass on a signal that the terminal has already sent to everyone
+
+Cause = Callable[[], str | None]  # why the run must stop now, in words that follow "because"
+_causes: ContextVar[tuple[Cause, ...]] = ContextVar("causes", default=())
+
+
+@contextmanager
+def stopping_when(*causes: Cause) -> Iterator[None]:
+    """A supervisor in this thread asks each of them as it goes, and takes an answer as it takes a signal."""
+    token = _causes.set((*_causes.get(), *causes))
+    try:
+        yield
+    finally:
+        _causes.reset(token)
 
 
 @dataclass
@@ -20,7 +34,8 @@ class StopSignals:
 
     @property
     def reason(self) -> str | None:
-        return self.first and f"it got {self.first}"
+        other = next(filter(None, (cause() for cause in _causes.get())), None)
+        return other or (self.first and f"it got {self.first}")
 
     def receive(self, number: int, _: object) -> None:
         if self.first is None:

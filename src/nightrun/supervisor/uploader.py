@@ -21,6 +21,7 @@ from nightrun.privacy import shareable
 from nightrun.rundir import RunDir
 from nightrun.rundir.layout import RunRecord
 from nightrun.rundir.status import last_written_status
+from nightrun.supervisor.lease import Lease, LeaseTaken
 from nightrun.supervisor.recorder import add_to_logbook
 
 _PATIENCE = 60.0  # after which the logbook hears of an outage, and the upload starts over with the newest checkpoint
@@ -39,18 +40,30 @@ def refuse_other_runs_bucket(url: str, latest: Latest | None, record: RunRecord)
         raise InputError(f"{url} holds another run's checkpoints. Give this run a `checkpoint.remote` of its own.")
 
 
+def _has_gone_another_way(latest: Latest, record: RunRecord) -> bool:
+    """Another machine may have amended the run while this one could not reach the bucket."""
+    theirs, ours = (RunRecord.from_json(each).course.amendments for each in (latest.record, _as_read_back(record)))
+    return any(one != other for one, other in zip(theirs, ours, strict=False))
+
+
+def _as_read_back(record: RunRecord) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(json.dumps(asdict(record)))
+    return content
+
+
 class Uploader:
-    def __init__(self, run: RunDir, config: CheckpointConfig, damaged: Collection[str] = ()) -> None:
+    def __init__(self, run: RunDir, config: CheckpointConfig, lease: Lease, damaged: Collection[str] = ()) -> None:
         """`damaged` names folders in the bucket that a download has found wanting."""
         self._entries: queue.SimpleQueue[Entry] = queue.SimpleQueue()
         self._run, self._keep, self._damaged = run, config.keep, set(damaged)
         self._bucket = Bucket(chosen(config.remote), min(_PATIENCE, config.retry_for.value))
+        self._lease = lease
         self._outbox = run.checkpoints / ".outbox"
         shutil.rmtree(self._outbox, ignore_errors=True)
         self._changed = threading.Condition()
         self._waiting: _Parcel | None = None  # only the newest: a slow store skips those between
         self._busy = self._closed = False
-        self._has_sent_tokenizer = False
+        self._has_sent_tokenizer = self._has_published = False
         self._problem: str | None = None
         threading.Thread(target=self._work, name="uploader", daemon=True).start()
 
@@ -106,6 +119,8 @@ class Uploader:
                 self._send(parcel)
             except Damaged:
                 pass  # the workers will set it aside, and a whole one will follow
+            except LeaseTaken as error:
+                self._failed(parcel.checkpoint.step, str(error), "kept it here, and left the bucket alone")
             except Exception as error:  # whatever it is, `finish` must hear of it
                 self._failed(parcel.checkpoint.step, str(error))
                 with self._changed:
@@ -114,16 +129,19 @@ class Uploader:
                         continue
             shutil.rmtree(parcel.checkpoint.folder.parent, ignore_errors=True)
 
-    def _failed(self, step: int, problem: str) -> None:
+    def _failed(self, step: int, problem: str, action: str = "kept it here, and went on trying") -> None:
         if self._problem is None:
             cause = f"the checkpoint of step {step} could not be uploaded: {problem}"
-            self._entries.put(Entry(step, "upload_failed", None, cause, "kept it here, and went on trying", "network"))
+            self._entries.put(Entry(step, "upload_failed", None, cause, action, "network"))
         self._problem = problem
 
     def _send(self, parcel: _Parcel) -> None:
         course, step = parcel.record.course, parcel.checkpoint.step
+        self._lease.confirm()
         latest = self._bucket.latest()
         refuse_other_runs_bucket(self._bucket.url, latest, parcel.record)
+        if latest and _has_gone_another_way(latest, parcel.record):
+            raise InputError(f"The run has gone one way here and another in {self._bucket.url}, which is left alone.")
         listed = [each for each in (latest.checkpoints if latest else ()) if each.folder not in self._damaged]
         # A machine that resumed through an outage may be behind the bucket, and must not bury what is there.
         if not (latest and listed and (latest.lineage, listed[0].step) > (course.lineage, step)):
@@ -150,11 +168,14 @@ class Uploader:
         earlier = [each for each in listed if each.step < uploaded.step and course.holds(each.step, each.lineage)]
         steps = steps_to_keep([each.step for each in (uploaded, *earlier)], self._keep, parcel.safe_step)
         kept = [each for each in (uploaded, *earlier) if each.step in steps]
-        record = json.loads(json.dumps(asdict(parcel.record)))  # as it is read back
+        record = _as_read_back(parcel.record)
         record["config"] = shareable(record["config"])  # whoever resumes brings the sources' URLs
         # After a failure it is published again: only the copy in the folder may have arrived.
         if latest is None or self._problem or (record, kept) != (latest.record, latest.checkpoints):
-            self._bucket.publish(Latest(latest.serial + 1 if latest else 1, record, kept), scratch)
+            # A new writer skips a number, which an earlier one may have used in a request that is still on its way.
+            serial = (latest.serial if latest else 0) + (1 if self._has_published else 2)
+            self._bucket.publish(Latest(serial, record, kept), scratch, self._lease.confirm)
+            self._has_published = True
         self._damaged.clear()
 
 
@@ -163,15 +184,16 @@ def uploading(
     run: RunDir,
     record: RunRecord,
     config: CheckpointConfig,
+    lease: Lease | None,
     on_entry: Callable[[dict[str, Any]], None],
     on_wait: Callable[[str], None],
     damaged: Collection[str] = (),
 ) -> Iterator[Uploader | None]:
     """Starts with the newest checkpoint, which an earlier command may have left behind, and waits for the last."""
-    if config.remote is None:
+    if config.remote is None or lease is None:
         yield None
         return
-    with closing(Uploader(run, config, damaged)) as uploader:
+    with closing(Uploader(run, config, lease, damaged)) as uploader:
         for newest in CheckpointStore(run.checkpoints).on_course(record.course)[:1]:
             uploader.offer(newest, record, newest.step if last_written_status(run).state == "finished" else 0)
         yield uploader

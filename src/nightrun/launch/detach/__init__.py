@@ -1,0 +1,1 @@
+"""`nightrun train --detach`. The command starts a restarter, which starts a supervisor and outlives the command."""

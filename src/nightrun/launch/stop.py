@@ -1,0 +1,105 @@
+"""`nightrun stop`: has a run save and stop, wherever it is running, and waits until it has."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from nightrun.errors import InputError, RunFailed
+from nightrun.launch.detach.restarter import NO_RESTART
+from nightrun.launch.standing import standing
+from nightrun.report.wording import printable
+from nightrun.rundir import RunDir, presence
+from nightrun.rundir.lock import is_live
+from nightrun.rundir.presence import Presence, Role
+from nightrun.rundir.status import last_written_status
+from nightrun.rundir.stop_request import clear_stop_requests, request_stop
+
+_LOOK_SECONDS = 0.1
+_STUCK_SECONDS = 600.0  # with no new status from a supervisor that says it is running
+
+Say = Callable[[str], None]
+
+
+def stop(run: RunDir, say: Say) -> None:
+    if not (os.path.isfile(run.scheduler) or _processes_here(run)):
+        RunDir.open(run.path)
+    was_running = _stop_processes(run, say)
+    if not (RunDir.holds_run(run.path) or os.path.isfile(run.scheduler)):
+        say(printable(f"Stopped {run.path} before it began."))
+        return
+    status = standing(run)
+    saved = f"Step {status.checkpoint_step:,} is saved" if status.checkpoint_step else "No step is saved"
+    if status.state == "finished":
+        say(printable(f"{run.path} has finished{'' if was_running else ' already'}."))
+    elif RunDir.holds_run(run.path) and run.read_record().is_watched:
+        say(printable(f"Stopped {run.path}." if was_running else f"{run.path} is not running."))
+    else:
+        state = f"Stopped {run.path}" if was_running else f"{run.path} is not running"
+        say(printable(f"{state}. {saved}; `nightrun train {run.path}` resumes it."))
+
+
+def _processes_here(run: RunDir) -> dict[Role, Presence]:
+    return {role: found for role in Role if (found := presence.running_here(run, role))}
+
+
+class _Silence:
+    """How long something has stayed the same, without the time in which this process was itself paused."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seconds, self._at = 0.0, time.monotonic()
+
+    def of(self, value: object) -> float:
+        now = time.monotonic()
+        self._seconds = self._seconds + min(now - self._at, 1.0) if value == self._value else 0.0
+        self._value, self._at = value, now
+        return self._seconds
+
+
+def _stop_processes(run: RunDir, say: Say) -> bool:
+    """Returns whether there were any."""
+    signalled: set[int] = set()
+    was_running, lease, status = False, _Silence(), _Silence()
+    while (here := _processes_here(run)) or is_live(run):
+        if not was_running:
+            say(printable(f"Waiting for {run.path} to save and stop."))
+        was_running, holder = True, presence.read(run)
+        try:
+            _ask(run, holder, here, signalled)
+        except OSError as error:
+            raise InputError(f"Cannot ask {run.path} to stop: {error}. Run this as the run's owner.") from error
+        is_silent = lease.of(holder) > presence.STALE_SECONDS
+        is_stuck = status.of(_mark_of_running(run)) > _STUCK_SECONDS
+        if Role.HOLDER in here and (is_silent or is_stuck):
+            say("Its supervisor does not answer, so it is killed without a last save.")
+            here[Role.HOLDER].send(signal.SIGKILL)
+            lease, status = _Silence(), _Silence()
+        elif not here and (is_silent or is_stuck):
+            place = f"process {holder.pid} on {holder.host}" if holder else "the process that holds its lock"
+            raise RunFailed(f"The supervisor of {run.path} does not answer, and is out of reach. Kill {place}.")
+        time.sleep(_LOOK_SECONDS)
+    if not presence.read(run):  # a frozen one on another machine may yet wake up
+        clear_stop_requests(run)
+    return was_running
+
+
+def _ask(run: RunDir, holder: Presence | None, here: dict[Role, Presence], signalled: set[int]) -> None:
+    if Role.HOLDER in here:
+        signalled.add(here[Role.HOLDER].pid)  # the request is enough, and a signal would cut its ending short
+    if holder:
+        request_stop(run, holder)
+    for role, process in here.items():
+        if process.pid not in signalled:  # a restarter, or a command that is still preparing
+            signalled.add(process.pid)
+            process.send(NO_RESTART if role is Role.RESTARTER else signal.SIGTERM)
+        process.send(signal.SIGCONT)  # one that a signal has frozen can still save
+
+
+def _mark_of_running(run: RunDir) -> object:
+    """Stays the same only while a status that says "running" is not renewed."""
+    with suppress(OSError, InputError):
+        if last_written_status(run).state == "running":
+            return run.status.stat().st_mtime_ns
+    return object()
