@@ -127,7 +127,7 @@ def test_both_follow_the_course_and_agree(config, skipped):
     for part, steps in zip([summary, *summary["phases"]], ["1:20", "1:10", "11:20"], strict=True):
         counts = Counter(line["source"] for line in peeked(config, steps, *changed))
         assert {name: use["tokens_drawn"] / 16 for name, use in part["sources"].items()} == counts
-    assert (run.record.read_bytes(), list(run.path.iterdir())) == (before, [run.record])
+    assert (run.record.read_bytes(), set(run.path.iterdir())) == (before, {run.record, run.record_copy})
 
 
 def resumed_at(step, config, before, after):

@@ -168,6 +168,7 @@ def test_a_run_that_vanishes_keeps_what_was_read(written_run):
 def test_a_damaged_record_is_named_and_the_steps_still_show(written_run, content):
     run = written_run().steps(1, 5)
     run.dir.record.write_text(content)
+    run.dir.record_copy.unlink()
     assert "run.json is damaged" in run.view.summary()["problem"]
     assert len(run.view.steps()["kept"]["step"]) == 5
 

@@ -74,7 +74,7 @@ def test_each_file_that_holds_it_is_private(served, tmp_path, monkeypatch):
     nightrun.train("nightrun.yaml", "train.duration=2 steps", "cluster.workers=1", progress=False)
     holders = [file for file in folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
     modes = {file.name: file.stat().st_mode & 0o777 for file in holders}
-    assert modes == dict.fromkeys(("nightrun.yaml", "config.yaml", "run.json"), 0o600)
+    assert modes == dict.fromkeys(("nightrun.yaml", "config.yaml", "run.json", "run.copy"), 0o600)
 
 
 def test_a_tokenizer_is_read_from_one(served):

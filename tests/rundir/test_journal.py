@@ -42,3 +42,21 @@ def test_goodput_counts_only_the_steps_that_were_kept():
     for step, time in [(1, 1), (2, 2), (3, 3), (2, 8), (3, 9), (4, 10)]:
         tally.add({"step": step, "time": time, "seconds": 1.0, "loss": 1.0, "tokens_per_s": 1.0})
     assert (tally.goodput, tally.steps_redone, tally.step) == (pytest.approx(0.4), 2, 4)
+
+
+@pytest.mark.parametrize("in_its_place", [None, '{"step": 1}\n{"step": 7}\n'])
+def test_a_journal_that_is_deleted_or_replaced_comes_back_whole(tmp_path, in_its_place):
+    path = tmp_path / "lines"
+    with closing(Journal(path)) as journal:
+        journal.append({"step": 1})
+        path.unlink()
+        journal.flush()
+        assert path.read_text() == '{"step": 1}\n'
+        journal.append({"step": 2})
+        path.unlink()
+        if in_its_place:
+            path.write_text(in_its_place)
+        journal.append({"step": 3})
+        path.unlink()
+    assert [line["step"] for line in read_journal(path)] == ([1, 2, 7, 3] if in_its_place else [1, 2, 3])
+    assert list(tmp_path.iterdir()) == [path]

@@ -3,19 +3,24 @@
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 _LONGEST_LINE = 1 << 20
+_FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
 
 class Journal:
-    """Each line is written at once. Lines that a full disk refuses are kept, and written when there is room."""
+    """Each line is written at once. Lines that a full disk refuses are kept, and written when there is room.
+
+    If the file is deleted or replaced, the next write or `flush` puts it back with all its lines.
+    """
 
     def __init__(self, path: Path, *, durable: bool = False) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self._path, self._descriptor = path, os.open(path, _FLAGS, 0o666)
         self._durable = durable
         self._waiting = bytearray()
         self._drop_torn_line()
@@ -30,6 +35,9 @@ class Journal:
 
     def write_waiting(self) -> None:
         """All of it, or nothing and an error."""
+        if not self._has_its_name():
+            with suppress(OSError):  # the lines then go to the open file, and come back with it later
+                self._put_back()
         if not self._waiting:
             return
         size = os.fstat(self._descriptor).st_size
@@ -43,6 +51,37 @@ class Journal:
     def close(self) -> None:
         self.flush()
         os.close(self._descriptor)
+
+    def _has_its_name(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except OSError:
+            return False
+
+    def _put_back(self) -> None:
+        """Copies the open file to its name, followed by any new lines of a file that has taken its place."""
+        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}.tmp")
+        try:
+            with draft.open("w+b") as out:
+                try:
+                    with open(self._descriptor, "rb", closefd=False) as old:
+                        old.seek(0)
+                        shutil.copyfileobj(old, out)
+                except OSError as error:
+                    if error.errno != errno.ESTALE:  # a file server keeps nothing of what another machine deleted
+                        raise
+                with suppress(FileNotFoundError), self._path.open("rb") as other:
+                    out.seek(0)
+                    known = set(map(hash, out))
+                    out.writelines(line for line in other if line.endswith(b"\n") and hash(line) not in known)
+                out.flush()
+                os.fsync(out.fileno())
+            # Opened before it has its name, under which it could be deleted again at once.
+            with open(os.open(draft, _FLAGS & ~os.O_CREAT), "rb") as new:
+                draft.replace(self._path)
+                os.dup2(new.fileno(), self._descriptor, inheritable=False)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _drop_torn_line(self) -> None:
         size = os.fstat(self._descriptor).st_size

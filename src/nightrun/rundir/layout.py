@@ -1,14 +1,20 @@
 """The paths of a run directory, and the record of what the run is."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from nightrun.course import Amendment, Course
 from nightrun.errors import InputError
 from nightrun.files import read_versioned, versioned, write_config
 from nightrun.migrations import RUN_FORMAT, migrated_run
+
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 def new_run_id() -> str:
@@ -45,6 +51,19 @@ class RunRecord:
         return cls(**fields)
 
 
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
+
+
+def _read_record(file: Path) -> RunRecord:
+    content = read_versioned(file, RUN_FORMAT)
+    checksum = content.pop("checksum", None)  # which the first release did not write
+    record = RunRecord.from_json(content)
+    if checksum not in (None, _checksum(content)) or not record.course.amendments:
+        raise ValueError("it does not match its checksum")
+    return record
+
+
 @dataclass(frozen=True)
 class RunDir:
     path: Path
@@ -54,8 +73,10 @@ class RunDir:
 
     @staticmethod
     def holds_run(path: str | Path) -> bool:
+        """Also one that has lost its record."""
         try:
-            return RunDir(Path(path)).record.is_file()
+            run = RunDir(Path(path))
+            return run.record.is_file() or run.record_copy.is_file() or (run.config.is_file() and any(run._manifests()))
         except OSError:
             return False
 
@@ -70,6 +91,11 @@ class RunDir:
     @property
     def record(self) -> Path:
         return self.path / "run.json"
+
+    @property
+    def record_copy(self) -> Path:
+        """It is not hidden, so that `rm -r RUN/*` leaves no run behind."""
+        return self.path / "run.copy"
 
     @property
     def config(self) -> Path:
@@ -177,11 +203,33 @@ class RunDir:
         """The files that go with a checkpoint to another machine."""
         return self.metrics, self.validation, self.evals, self.answers, self.layers, self.remarks, self.logbook
 
+    def _manifests(self) -> list[Path]:
+        return list(self.checkpoints.glob("step-*/manifest.json"))
+
     def read_record(self) -> RunRecord:
+        """From run.json, or if that is damaged or gone from its copy, or else from the rest of the run."""
         try:
-            return RunRecord.from_json(read_versioned(self.record, RUN_FORMAT))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.record} cannot be read ({error}). Restore it, or use a new run_dir.") from error
+            return _read_record(self.record)
+        except _DAMAGE as error:
+            problem = error.strerror if isinstance(error, OSError) else error
+        if record := self.sound_record(self.record_copy):
+            return record
+        from nightrun.rundir.lost_record import Uncertain, rebuilt_record  # the config's types are slow to import
+
+        try:
+            return RunRecord.from_json(rebuilt_record(self.config, self._manifests(), self.metrics, self.logbook))
+        except (Uncertain, OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.record} cannot be read ({problem}) and has no sound copy. It cannot be rebuilt, as {error}. "
+                "Nothing was deleted. Restore it from a backup, or use a new run_dir."
+            ) from error
+
+    @staticmethod
+    def sound_record(file: Path) -> RunRecord | None:
+        """What `record` or `record_copy` holds, unless it is damaged or gone."""
+        with suppress(*_DAMAGE):
+            return _read_record(file)
+        return None
 
     def read_trained_record(self) -> RunRecord:
         if (record := self.read_record()).is_watched:
@@ -191,7 +239,10 @@ class RunDir:
         return record
 
     def write_record(self, record: RunRecord) -> None:
-        write_config(self.record, versioned(RUN_FORMAT, asdict(record)))
+        content = asdict(record)
+        text = versioned(RUN_FORMAT, content | {"checksum": _checksum(content)})
+        for file in (self.record_copy, self.record):  # so that the copy is never the older of the two
+            write_config(file, text)
 
     def read_course(self) -> Course:
         return self.read_record().course

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,16 @@ from nightrun.training.faults import Saboteur
 from nightrun.training.state import TrainState
 
 _RETRY_SECONDS = 1.0
+_PAUSES_AFTER_DELETION = (0.1, 0.2, 0.4, 0.8, 1.6)
+
+
+def _through_deletions(write: Callable[[], None]) -> None:
+    """If somebody deletes the folder that a save goes to, the supervisor makes it again, and the save starts over."""
+    for pause in _PAUSES_AFTER_DELETION:
+        with suppress(FileNotFoundError):
+            return write()
+        time.sleep(pause)
+    return write()
 
 
 class Saver:
@@ -116,7 +127,7 @@ class Saver:
 
     def _attempt(self, folder: Path, step: int, work: Callable[[], None]) -> str | None:
         try:
-            work()
+            _through_deletions(work)
         except (OSError, RuntimeError) as error:
             shutil.rmtree(folder, ignore_errors=True)
             reason = (error.strerror if isinstance(error, OSError) else None) or str(error)

@@ -1,0 +1,96 @@
+"""The files that a live run depends on and never changes, held so that they can be put back."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from nightrun.files import sync, write_atomically
+from nightrun.rundir.layout import RunDir
+
+Stamp = tuple[int, int, int] | None
+
+
+def stamp_of(file: Path) -> Stamp:
+    """Differs whenever the file has been written, replaced or deleted."""
+    try:
+        found = file.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_ctime_ns
+
+
+def _files_in(folder: Path, pattern: str = "*") -> list[Path]:
+    with suppress(OSError):
+        return [file for file in sorted(folder.glob(pattern)) if file.is_file() and not file.name.startswith(".")]
+    return []
+
+
+class KeptFiles:
+    """Small files are held in memory. Those of the starting model are held open, which outlasts their deletion."""
+
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
+        self._contents: dict[Path, tuple[bytes, bool]] = {}  # and whether only its owner may read it
+        self._open: dict[Path, BinaryIO] = {}
+        self._stamps: dict[Path, Stamp] = {}
+        self._fired: set[Path] = set()
+        for file in (run.config, run.suite, *_files_in(run.tokenizer)):
+            with suppress(OSError):
+                self._stamps[file] = stamp_of(file)
+                self._contents[file] = file.read_bytes(), not file.stat().st_mode & 0o077
+        for file in _files_in(run.base):
+            with suppress(OSError):
+                self._open[file] = file.open("rb")
+
+    def put_back(self) -> list[str]:
+        """Returns the names of what was lost. The run's own folder is never made again: it may have been moved."""
+        self._fired.update(_files_in(self._run.drill, "*.fired"))
+        restored = set()
+        if not os.path.lexists(self._run.logs):
+            with suppress(OSError):
+                self._run.logs.mkdir()
+        for path in (*self._contents, *self._open, *self._fired):
+            with suppress(OSError):  # the next call tries again
+                if self._is_lost(path):
+                    self._restore(path)
+                    top, *below = path.relative_to(self._run.path).parts
+                    restored.add(f"{top}/" if below else top)
+        return sorted(restored)
+
+    def _is_lost(self, path: Path) -> bool:
+        if not os.path.lexists(path):
+            return True
+        # The config may be edited, for the next command.
+        if path not in self._contents or path == self._run.config or (stamp := stamp_of(path)) == self._stamps[path]:
+            return False
+        if path.read_bytes() != self._contents[path][0]:
+            return True
+        self._stamps[path] = stamp
+        return False
+
+    def _restore(self, path: Path) -> None:
+        if path.parent != self._run.path:
+            path.parent.mkdir(exist_ok=True)
+        if path in self._contents:
+            content, private = self._contents[path]
+            write_atomically(path, content, private=private)
+        elif path in self._open:
+            draft, held = path.with_name(f".{path.name}.tmp"), self._open[path]
+            try:
+                with draft.open("wb") as out:
+                    held.seek(0)
+                    shutil.copyfileobj(held, out)
+                sync(draft)
+                self._open[path] = draft.open("rb")
+                held.close()
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        else:
+            path.touch()  # a drill's fault fires only once
+
+    def close(self) -> None:
+        for file in self._open.values():
+            file.close()
