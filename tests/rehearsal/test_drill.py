@@ -12,14 +12,14 @@ def status_of(run, name):
     return read_status(RunDir(Path(f"{run.dir.path}-drill", name)))
 
 
-def test_a_drill_shortens_the_run_tells_what_fired_and_leaves_the_run_dir_alone(new_run):
+def test_a_drill_shortens_the_run_fails_for_a_fault_that_never_fired_and_leaves_the_run_dir_alone(new_run):
     faults = [{"kind": "kill", "step": 500, "rank": 1}, {"kind": "crash", "step": 1000, "during": "join"}]
     run = new_run(train={"duration": 1000}, faults=faults)
     done = nightrun("drill", run.config, "cluster.workers=2", "cluster.spares=1", "--steps", 40)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 1, done.stdout + done.stderr
     assert "step 20  crash on node1" in done.stdout
     assert "1 fault did not fire\n  step 40: rank 0 raises an error, during the next recovery" in done.stdout
-    assert "equal, bit for bit: 1 fault" in done.stdout
+    assert "equal, but 1 fault never fired and so went untested (step 40: rank 0" in " ".join(done.stderr.split())
     disturbed, undisturbed = status_of(run, "disturbed"), status_of(run, "undisturbed")
     assert (disturbed.step, disturbed.incidents, undisturbed.incidents) == (40, 1, 0)
     assert done.stdout.count(undisturbed.weights_sha256) == 4

@@ -7,7 +7,7 @@ from pathlib import Path
 from nightrun.cluster.damage import fault_names
 from nightrun.config.schema import FaultConfig
 
-SHORTEST_FULL_SCRIPT = 8  # steps. A hang needs finished steps before it, from which its deadline is learnt.
+SHORTEST_FULL_SCRIPT = 8  # steps. A hang is found sooner after finished steps, from which its deadline is learnt.
 
 _WHAT_HAPPENS = {
     "nan": "{who} gets a NaN in one gradient",

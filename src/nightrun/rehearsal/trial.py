@@ -64,21 +64,26 @@ def _show_unfired(faults: list[FaultConfig]) -> None:
         heading(f"{plural(len(faults), 'fault')} did not fire")
         for fault in faults:
             say(f"  {describe_fault(fault)}", "yellow")
-        say("The run ended before that step, or had no save or recovery from that step on.")
+        say("The run ended before that step, had no save, recovery or evaluation from then on, or no peer to cut.")
 
 
 def show_verdict(outcome: Outcome) -> None:
+    """Raises `RunFailed` if the weights are equal and prove less than was asked, as a fault never fired."""
     _show_unfired(outcome.unfired)
     heading("The weights (sha256)")
     say(f"  with faults  {outcome.disturbed.weights_sha256}")
     say(f"  without      {outcome.undisturbed.weights_sha256}")
     say()
-    fired, status = len(outcome.faults) - len(outcome.unfired), outcome.disturbed
+    status = outcome.disturbed
     if not outcome.equal:
         say("The weights differ.", "bold red")
-    elif not fired:
-        say("The weights are equal, but no fault fired, so nothing was rehearsed.", "bold yellow")
+    elif outcome.unfired:
+        missed = "; ".join(map(describe_fault, outcome.unfired))
+        raise RunFailed(
+            f"The weights are equal, but {plural(len(outcome.unfired), 'fault')} never fired and so went untested "
+            f"({missed}). Move each to a step and a moment that the run reaches, or take it out."
+        )
     else:
         cordoned = f", {', '.join(status.cordoned)} cordoned" if status.cordoned else ""
         cost = f"{plural(status.steps_redone, 'step')} redone{cordoned}"
-        say(f"The weights are equal, bit for bit: {plural(fired, 'fault')}, {cost}.", "bold green")
+        say(f"The weights are equal, bit for bit: {plural(len(outcome.faults), 'fault')}, {cost}.", "bold green")
