@@ -95,7 +95,7 @@ class Agent:
         progress = tuple(child.pulse.read(name, frozen=child.is_frozen()) for name, child in self._workers.items())
         self._supervisor.send(Beat(self._node, progress))
         for pid, (child, on_exit) in list(self._children.items()):
-            if child.kill_at is not None and time.monotonic() > child.kill_at:
+            if child.kill_at is not None and (time.monotonic() > child.kill_at or child.stays_frozen()):
                 child.kill_at = None
                 processes.kill_group(pid)
                 if child not in self._workers.values():  # a probe that is stuck in the kernel may never end
@@ -174,12 +174,17 @@ class Agent:
             probe.run()
 
         def collect(probe: NodeProbe, child: Child, status: int | None) -> None:
-            if report := checkup.add(probe, status, child.tail):
+            if checkup.tries_again(probe, status):
+                start(probe)
+            elif report := checkup.add(probe, status, child.tail):
                 self._pci_addresses = checkup.pci_addresses or self._pci_addresses
                 self._supervisor.send(report)
 
-        for probe in probes:
+        def start(probe: NodeProbe) -> None:
             self._adopt(Child("nightrun-probe", partial(run, probe), probe.seconds), partial(collect, probe))
+
+        for probe in probes:
+            start(probe)
 
     def _probe_link(self, link: str, rank: int) -> None:
         def run(channel: Channel, pulse: Pulse) -> None:

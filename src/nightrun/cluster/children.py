@@ -5,15 +5,13 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
-
-import psutil
 
 from nightrun.cluster import processes
 from nightrun.cluster.pulse import Pulse
 from nightrun.events.wire import Channel
 
 _TAIL_CHARACTERS = 16_384
+_FROZEN_BEATS = 10
 
 
 class Child:
@@ -31,6 +29,7 @@ class Child:
         self.tail = ""
         self.script_pid: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a read may split a character
+        self._frozen_beats = 0
         self.kill_at = None if seconds is None else time.monotonic() + seconds
 
     def read_output(self) -> str | None:
@@ -44,9 +43,12 @@ class Child:
         return text if data else None
 
     def is_frozen(self) -> bool:
-        with suppress(psutil.Error):
-            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        return False
+        return processes.is_stopped(self.pid)
+
+    def stays_frozen(self) -> bool:
+        """Call it at each of the agent's beats, which a pause of the whole node stops too."""
+        self._frozen_beats = self._frozen_beats + 1 if self.is_frozen() else 0
+        return self._frozen_beats >= _FROZEN_BEATS
 
     def close(self) -> None:
         self.channel.close()

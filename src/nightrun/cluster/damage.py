@@ -39,14 +39,18 @@ class Damage:
 
     def claim(self, fault: str) -> bool:
         """True for the one process that gets to fire this fault."""
-        self._folder.mkdir(exist_ok=True)
-        try:
-            os.close(os.open(self._folder / f"{fault}.fired", os.O_CREAT | os.O_EXCL, 0o666))
-        except FileExistsError:
-            return False
-        return True
+        while True:
+            self._folder.mkdir(exist_ok=True)
+            try:
+                os.close(os.open(self._folder / f"{fault}.fired", os.O_CREAT | os.O_EXCL, 0o666))
+            except FileExistsError:
+                return False
+            except FileNotFoundError:
+                continue  # a cleaner of empty folders came in between
+            return True
 
     def inflict(self, kind: str, seconds: float = math.inf) -> None:
+        self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / f"{self.node}.{kind}", repr(time.time() + seconds), durable=False)
 
     def has(self, kind: str) -> bool:

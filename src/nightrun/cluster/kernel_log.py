@@ -71,7 +71,8 @@ class KernelLog:
             for line in record.decode(errors="replace").splitlines():
                 self._add(line.partition(";")[2], sure=False)
         with suppress(FileNotFoundError), self._rehearsed.open("rb") as file:
-            file.seek(self._rehearsed_read)
+            is_new = os.fstat(file.fileno()).st_size < self._rehearsed_read
+            file.seek(0 if is_new else self._rehearsed_read)
             for line in file.read().decode().splitlines():
                 self._add(line, sure=True)
             self._rehearsed_read = file.tell()

@@ -2,14 +2,20 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from nightrun.cluster import processes
 from nightrun.cluster.backends import Allocation, Scheduler
 from nightrun.cluster.machine import this_machine
+from nightrun.cluster.nursery import DONE_REPLY
 from nightrun.cluster.topology import NodePlan
 from nightrun.events.reports import MachineNews, NodeDown
 
@@ -23,11 +29,15 @@ NURSERY_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 _EXIT_SECONDS = 8.0
+_STOPPED_SECONDS = 1.0  # so that a pause of the whole job, which reaches its processes one by one, is left alone
+_ANSWER_SECONDS, _FIRST_ANSWER_SECONDS = 10.0, 240.0  # before the first, it imports torch
+_LONGEST_LOOK = 0.5  # time in which the supervisor did not run counts against nobody
 
 
 class _Nursery:
     def __init__(self, launcher: Sequence[str], preload: Sequence[str], log: Path) -> None:
         command = [*launcher, sys.executable, "-P", "-m", "nightrun.cluster.nursery", *preload]
+        log.parent.mkdir(exist_ok=True)
         with log.open("ab") as errors:
             self.process = subprocess.Popen(
                 command,
@@ -43,37 +53,75 @@ class _Nursery:
         os.set_blocking(self._replies.fileno(), False)
         self._pending = b""
         self.secrets: dict[str, str] = {}  # of the agents that should be alive, by node
+        self.unanswered: deque[dict[str, Any]] = deque()  # orders
+        self._has_answered = False
+        self._stopped_for = self._silent_for = 0.0
+        self._looked_at = time.monotonic()
 
-    def order(self, **content: object) -> None:
+    def order(self, **content: Any) -> None:
+        self.unanswered.append(content)
         with suppress(BrokenPipeError):
             self._orders.write(json.dumps(content).encode() + b"\n")
 
     def exits(self) -> list[dict[str, object]]:
         *lines, self._pending = (self._pending + (self._replies.read(65536) or b"")).split(b"\n")
+        for _ in range(min(lines.count(DONE_REPLY), len(self.unanswered))):
+            self.unanswered.popleft()
+            self._has_answered, self._silent_for = True, 0.0
         return [json.loads(line) for line in lines if line.startswith(b'{"node"')]
+
+    def look(self) -> None:
+        now = time.monotonic()
+        seconds, self._looked_at = min(now - self._looked_at, _LONGEST_LOOK), now
+        self._stopped_for = self._stopped_for + seconds if processes.is_stopped(self.process.pid) else 0.0
+        self._silent_for = self._silent_for + seconds if self.unanswered else 0.0
+
+    @property
+    def stays_stopped(self) -> bool:
+        return self._stopped_for > _STOPPED_SECONDS
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._silent_for > (_ANSWER_SECONDS if self._has_answered else _FIRST_ANSWER_SECONDS)
+
+    def wake(self) -> None:
+        self._stopped_for = 0.0
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        """With its launcher. Its agents die with it."""
+        if self.process.poll() is None:
+            processes.kill_group(self.process.pid)
 
     def dismiss(self) -> None:
         self._orders.close()
+        self.wake()
 
     def wait(self) -> None:
         try:
             self.process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
-            self.process.kill()
+            self.kill()
             self.process.wait()
         self._orders.close()
         self._replies.close()
 
 
 class LocalBackend:
-    """Nodes with the same launcher share a fork server, so that torch is imported once."""
+    """Nodes with the same launcher share a fork server, so that torch is imported once.
+
+    Agents die with their fork server. So one that is stopped is woken, and one that does not answer is replaced for new
+    agents only, and ended once its own have gone.
+    """
 
     def __init__(self, nodes: Sequence[NodePlan], preload: Sequence[str], logs: Path) -> None:
         self._launchers = {node.name: node.launcher for node in nodes}
         self._preload = preload
         self._log = logs / "agents.log"
         self._nurseries: dict[tuple[str, ...], _Nursery] = {}
+        self._replaced: list[_Nursery] = []
         self._failures: list[NodeDown] = []
+        self._news: list[MachineNews] = []
 
     def start(self, node: str, address: tuple[str, int], secret: str) -> None:
         launcher = self._launchers[node]
@@ -87,6 +135,8 @@ class LocalBackend:
         self._nurseries[launcher].order(node=node, address=address, secret=secret)
 
     def stop(self, node: str) -> None:
+        for replaced in self._replaced:
+            replaced.secrets.pop(node, None)
         if nursery := self._nurseries.get(self._launchers[node]):
             nursery.secrets.pop(node, None)
             nursery.order(node=node)
@@ -102,10 +152,32 @@ class LocalBackend:
                 evidence = f"its launcher ended with status {status}; see logs/{self._log.name}"
                 found += [NodeDown(node, evidence) for node in sorted(nursery.secrets)]
                 self._nurseries.pop(launcher).wait()
+            else:
+                self._tend(launcher, nursery)
+        for nursery in [each for each in self._replaced if not each.secrets]:
+            nursery.kill()
+            if nursery.process.poll() is not None:
+                nursery.wait()
+                self._replaced.remove(nursery)
         return found
 
+    def _tend(self, launcher: tuple[str, ...], nursery: _Nursery) -> None:
+        nursery.look()
+        node = next(name for name, own in self._launchers.items() if own == launcher)
+        if nursery.stays_stopped:
+            nursery.wake()
+            self._news.append(MachineNews(node, f"the fork server of {node} was stopped by a signal", "woke it"))
+        elif nursery.is_stuck:
+            self._replaced.append(self._nurseries.pop(launcher))
+            self._news.append(MachineNews(node, f"the fork server of {node} did not answer", "started another"))
+            for order in nursery.unanswered:
+                if "secret" in order and nursery.secrets.get(order["node"]) == order["secret"]:
+                    del nursery.secrets[order["node"]]
+                    self.start(**order)
+
     def news(self) -> list[MachineNews]:
-        return []
+        news, self._news = self._news, []
+        return news
 
     def cordon(self, node: str, reason: str) -> None:
         pass
@@ -117,9 +189,11 @@ class LocalBackend:
         return None
 
     def close(self) -> None:
+        for nursery in self._replaced:
+            nursery.kill()
         for nursery in self._nurseries.values():
             nursery.dismiss()
-        for nursery in self._nurseries.values():
+        for nursery in (*self._nurseries.values(), *self._replaced):
             nursery.wait()
 
 

@@ -15,7 +15,9 @@ from typing import Any
 from nightrun.cluster import processes
 
 SIGNAL_REPLY = b'{"signal": "SIGTERM"}'
+DONE_REPLY = b'{"done": true}'  # to each order
 _REAP_SECONDS = 5.0
+_LOOK_SECONDS, _STOPPED_LOOKS = 1.0, 6
 
 
 def main(preload: list[str]) -> None:
@@ -52,8 +54,13 @@ def main(preload: list[str]) -> None:
     agents: dict[int, dict[str, Any]] = {}  # the order that started each
     ended = processes.child_signals()
     pending = b""
+    stopped: dict[int, int] = {}  # how many looks in a row have found each agent so
     while True:
-        readable, _, _ = select.select([0, ended], [], [])
+        readable, _, _ = select.select([0, ended], [], [], _LOOK_SECONDS)
+        if not readable:  # the supervisor would give an agent that is stopped before its first word minutes
+            stopped = {pid: stopped.get(pid, 0) + 1 for pid in agents if processes.is_stopped(pid)}
+            for pid in (pid for pid in stopped if stopped[pid] >= _STOPPED_LOOKS):
+                processes.kill_group(pid)
         if ended in readable:
             os.read(ended, 4096)
             for pid, status in processes.reap():
@@ -69,6 +76,7 @@ def main(preload: list[str]) -> None:
                     del agents[pid]
                 if "address" in order:
                     agents[processes.fork_child("nightrun-agent", partial(run_child, order), output=2)] = order
+                os.write(replies, DONE_REPLY + b"\n")
     _end_all(list(agents), ended)
 
 

@@ -29,6 +29,13 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has stopped the process."""
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    return False
+
+
 def kill_group(pid: int) -> None:
     """`pid` is a child from `fork_child` that has not been reaped, so the number cannot have been reused."""
     with suppress(ProcessLookupError, PermissionError):

@@ -1,5 +1,6 @@
 """How long a worker may be quiet. Each phase's deadline is learnt from the run's own timings."""
 
+import math
 from collections.abc import Mapping
 from statistics import median
 
@@ -14,6 +15,7 @@ NODE_START = 300.0
 DYING = 60.0
 STUCK_WRITE = 3600.0  # a worker polls while it waits for its own save, so it is never quiet
 LINK_PROBE = 8.0
+_IDLE_IN_A_STEP, _IDLE_ELSEWHERE = 10.0, 60.0
 _WINDOW = 64
 _FLOORS = {Phase.COMPUTE: SHORTEST, Phase.UPDATE: SHORTEST, Phase.EVAL: 60.0, Phase.LIVE_EVAL: 300.0, Phase.SAVE: 300.0}
 
@@ -40,6 +42,17 @@ def quiet_deadlines(durations: Durations) -> dict[Phase, float]:
     between_polls = max(working[Phase.COMPUTE], working[Phase.UPDATE])
     working[Phase.STORAGE] = max(between_polls, _FLOORS[Phase.EVAL])  # it polls too, beside threads that unpack
     return {phase: between_polls if phase.waits else working[phase] for phase in Phase}
+
+
+def idle_deadline(durations: Durations, phase: Phase, failures: int) -> float:
+    """The time with no use of a core and no I/O after which a worker has hung, even in a phase that was never timed.
+
+    It doubles with each failure in a row, so that a wait of a kind that the agent cannot see gets through in the end.
+    """
+    if phase.waits or phase in (Phase.STORAGE, Phase.SAVE):
+        return math.inf  # it polls, and has deadlines of its own
+    floor = _IDLE_IN_A_STEP if phase in (Phase.COMPUTE, Phase.UPDATE) else _IDLE_ELSEWHERE
+    return max(floor * 2.0 ** min(failures, 8), 10 * max(durations.get(phase, ()), default=0.0))
 
 
 def stall_deadline(durations: Durations, *, joining: bool, failures: int = 0) -> float:

@@ -19,7 +19,12 @@ def _under_deadline(probe: NodeProbe) -> None:
 
 
 def main(run: str, machine: str, gpus: str) -> int:
-    config = Config.model_validate(json.loads(Path(run, "run.json").read_text())["config"] | {"run_dir": run})
+    record = Path(run, "run.json")
+    try:
+        given = json.loads(record.read_bytes())["config"]
+    except (OSError, ValueError):
+        given = json.loads(record.with_suffix(".copy").read_bytes())["config"]
+    config = Config.model_validate(given | {"run_dir": run})
     for probe in node_probes(config, machine, tuple(range(int(gpus)))):
         if os.waitpid(processes.fork_child("nightrun-probe", partial(_under_deadline, probe), output=2), 0)[1]:
             print(f"it failed the probe {probe.name}")

@@ -38,6 +38,7 @@ class Step:
     ) -> None:
         srun = ["srun", *_OPTIONS, f"--nodelist={node}", f"--job-name=nightrun-{name}"]
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(_OF_THE_JOB)}
+        log.parent.mkdir(exist_ok=True)
         with log.open("ab") as errors:
             self._shell = subprocess.Popen(
                 [*_AS_ORPHAN, *srun, *launcher, sys.executable, "-P", "-m", *arguments],
