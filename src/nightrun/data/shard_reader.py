@@ -45,7 +45,7 @@ class ShardReader:
             if is_streamed(source, catalog):
                 shards = Streamed(source, catalog, self.errands, self._cache, self._seq_len)
             else:
-                notes = self._folder / "sums" / source.catalog
+                notes = self._folder / f"{source.catalog}.sums"
                 shards = InPlace(source, catalog, self.errands, notes, source.vocab_size)
             self._stored[source.catalog] = shards
         return shards
