@@ -1,6 +1,6 @@
 """What a submitted Slurm job runs: `python -m nightrun.launch.slurm_job RUN ARGUMENT...`.
 
-It runs `nightrun ARGUMENT...`, starts that again if it is killed, and requeues the job if work is left.
+It runs `nightrun ARGUMENT...`, starts that again if it is killed or freezes, and requeues the job if work is left.
 """
 
 import os
@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from nightrun.cluster.slurm import sentry
 from nightrun.cluster.slurm.commands import Job, SlurmError, expand, find_job
 from nightrun.cluster.slurm.requeue import exclude, requeue
@@ -21,9 +23,10 @@ from nightrun.cluster.slurm.ticket import Ticket, read_ticket, write_ticket
 from nightrun.config.cluster import ClusterConfig
 from nightrun.errors import NightrunError, RunFailed, RunStopped
 from nightrun.events.actions import Entry
+from nightrun.launch.detach.rules import FreezeDetector
 from nightrun.launch.placement import cluster_of
 from nightrun.policy.state import Cordon, Node
-from nightrun.rundir import RunDir, Status
+from nightrun.rundir import RunDir, Status, presence
 from nightrun.rundir.lock import exclusive
 from nightrun.rundir.status import last_written_status
 from nightrun.supervisor.memory_file import read_memory, write_memory
@@ -77,6 +80,7 @@ class _Keeper:
         self._signal = self._signal or number
         if self._command:
             self._command.send_signal(number)
+            self._command.send_signal(signal.SIGCONT)  # one that a signal has frozen can still save
 
     def _status(self) -> Status:
         with suppress(NightrunError):
@@ -156,10 +160,7 @@ class _Keeper:
             command = self._command = subprocess.Popen([sys.executable, "-P", "-m", "nightrun", *arguments])
             if self._signal is not None:
                 command.send_signal(self._signal)
-            while command.poll() is None:
-                sentry.beat(self._run.path, self._cordoned())
-                with suppress(subprocess.TimeoutExpired):
-                    command.wait(self._beat_seconds)
+            self._wait_for(command)
             if command.returncode >= 0:
                 return command.returncode
             kills = 1 if self._status().step > step else kills + 1
@@ -167,6 +168,24 @@ class _Keeper:
             if kills > self._cluster.max_restarts:
                 return RunFailed.exit_status
         return RunStopped.exit_status
+
+    def _wait_for(self, command: "subprocess.Popen[bytes]") -> None:
+        """Kills it if it freezes. While it prepares it holds no lease, and only a signal counts as freezing it."""
+        detector, beat_at, holder = FreezeDetector(), 0.0, None
+        while command.poll() is None:
+            if (looked_at := time.monotonic()) >= beat_at:
+                beat_at = looked_at + self._beat_seconds
+                sentry.beat(self._run.path, self._cordoned())
+            with suppress(subprocess.TimeoutExpired):
+                command.wait(min(1.0, self._beat_seconds))
+            with suppress(psutil.Error):
+                is_stopped = psutil.Process(command.pid).status() == psutil.STATUS_STOPPED
+                before, holder = holder, presence.running_here(self._run, presence.Role.HOLDER)
+                has_beaten = holder != before if holder else not is_stopped
+                seconds = time.monotonic() - looked_at
+                if freeze := detector.look(seconds, has_beaten=has_beaten, has_computed=False, is_stopped=is_stopped):
+                    print(f"The supervisor {freeze}.", flush=True)
+                    command.kill()
 
     def _leave(self, exit_status: int, ticket: Ticket) -> None:
         if not exit_status or self._signal == signal.SIGINT:
