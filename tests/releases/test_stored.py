@@ -17,6 +17,7 @@ from releases.examples import IDS, LOSS_TOLERANCE, STEPS, by_step, printed, reco
 
 RELEASES = sorted(folder.name for folder in examples.STORED.iterdir())
 TRAINED = ["finished", "stopped", "sharded", "lora", "tuned", "cp1252"]
+BY_FOLDER = ["finished", "stopped", "lora"]  # the others are resumed by their configs
 # What the changelog tells users to add to a config of that release. All else must work as it was.
 UPGRADE_STEPS = {("e1c5140", "cp1252"): ["data.sources.notes={path: notes.txt, encoding: cp1252}"]}
 
@@ -129,6 +130,13 @@ def test_a_run_has_the_samples_that_it_had(release, name):
     assert_holds(found, stored_samples(name))
 
 
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_run_has_them_by_its_folder_too_from_another_directory(release, name, monkeypatch):
+    run, settings, stored = Path("runs", name).absolute(), settings_for(release, name), stored_samples(name)
+    monkeypatch.chdir("shards")
+    assert_holds(examples.samples_of(str(shutil.copytree(run, run.with_name("copy"))), *settings), stored)
+
+
 def test_a_bucket_alone_gives_the_samples_of_its_run(release):
     shutil.rmtree("runs")
     assert_holds(examples.samples_of("lora.yaml", *settings_for(release, "lora")), stored_samples("lora"))
@@ -197,7 +205,7 @@ def test_a_run_replays_and_resumes_to_the_end_of_an_undisturbed_one(release, exp
         assert stored["status"]["weights_sha256"] in command("train", "finished.yaml")
         settings.append(f"train.duration={len(stored['undisturbed']['losses'])} steps")
     earlier_lines = len(Path(run, "metrics.jsonl").read_text().splitlines())
-    command("train", f"{name}.yaml", *settings)
+    command("train", run if name in BY_FOLDER else f"{name}.yaml", *settings)
     assert examples.json_lines(Path(run, "metrics.jsonl").read_text())[earlier_lines]["step"] == last + 1
     assert_ends_as_undisturbed(name, stored)
     assert new_incidents(name, stored) == ["config_changed"] * (name == "finished")
