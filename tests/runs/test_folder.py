@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from nightrun.errors import InputError
 from nightrun.launch.preflight import prepare_job
 from nightrun.launch.train import opened, train
 from nightrun.rundir import RunDir
-from nightrun.rundir.origin import find_copy, is_foreign_bucket
+from nightrun.rundir.origin import find_copy, is_foreign_bucket, keep_record
 
 SOURCES = {"story": "data/story.txt", "more": {"path": ["data/more-*.txt"], "weight": 3}}
 
@@ -43,10 +44,8 @@ def trained(made_once):
 def project(trained, tmp_path, monkeypatch):
     """That project as if it had been trained here. The working directory is another."""
     project = shutil.copytree(trained, tmp_path / "project")
-    for name in ("run.json", "origin.json"):
-        file = project / "runs/a" / name
-        content = json.loads(file.read_text().replace(str(trained), str(project)))
-        file.write_text(json.dumps(content | ({"inode": file.parent.stat().st_ino} if "inode" in content else {})))
+    run = RunDir(project / "runs/a")
+    keep_record(run, replace(run.read_record(), folder=str(project)), None)
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     return project
@@ -121,6 +120,7 @@ def test_an_edit_of_the_runs_config_counts_and_a_lost_one_is_not_missed(project)
     run.config.write_bytes(bytes(100))
     assert resumed(run.path)[0] == before
     run.config.unlink()
+    run.record.write_bytes(bytes(100))
     assert resumed(run.path)[0] == before
 
 

@@ -1,5 +1,6 @@
 """The config of a run that is named by its folder, wherever that folder now is."""
 
+import glob
 import json
 import os
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ from nightrun.migrations import migrated_run
 Content = dict[str, Any]
 
 _CONFIG, _JOB_CONFIG = "config.yaml", "cluster/config.yaml"
-_SIGNS_OF_A_RUN = ("run.json", "origin.json", "cluster/scheduler.json")
+_RECORDS = ("run.json", "run.copy")
+_SIGNS_OF_A_RUN = (*_RECORDS, "origin.json", "cluster/scheduler.json", "checkpoints/step-*/manifest.json")
 
 
 def run_named_by(path: str | os.PathLike[str]) -> Path | None:
@@ -27,7 +29,7 @@ def run_named_by(path: str | os.PathLike[str]) -> Path | None:
     given = Path(os.path.realpath(given)) if ".." in given.parts or os.path.islink(given) else given.absolute()
     for run in (given, *given.parents[:2]):
         is_named = given in (run, run / _CONFIG, run / _JOB_CONFIG)
-        if is_named and any(os.path.isfile(run / name) for name in _SIGNS_OF_A_RUN):
+        if is_named and any(glob.glob(sign, root_dir=run) for sign in _SIGNS_OF_A_RUN):
             return run
     return None
 
@@ -75,11 +77,12 @@ def _dumped(config: Config) -> Content:
 
 def _record_of(run: Path) -> Content:
     """Empty if it is missing or damaged, which is for whoever opens the run to deal with."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        record = migrated_run(json.loads((run / "run.json").read_bytes()))
-        if "model" not in record["config"]:
-            raise InputError(f"{run} is a run of `nightrun watch`. Its own `nightrun watch` command goes on with it.")
-        return record
+    for name in _RECORDS:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            record = migrated_run(json.loads((run / name).read_bytes()))
+            if "model" not in record["config"]:
+                raise InputError(f"{run} is a run of `nightrun watch`. Repeat that command to go on with it.")
+            return record
     return {}
 
 
