@@ -7,25 +7,42 @@ import heapq
 import itertools
 import random
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from policy_scenes import record, traceback, xid
 
+from nightrun.course import Amendment, Course
 from nightrun.events import actions, reports
 from nightrun.events.reports import Phase
+from nightrun.guard.ledger import Ledger, last_trusted_step
 from nightrun.policy import Rules, decide, initial_state
+from nightrun.policy.decide import is_heard
+from nightrun.policy.memory import recall, remember
 
 TICK = 0.25
+AUDIT_EVERY, SAVE_EVERY = 16, 10
 TIMINGS = dict.fromkeys((Phase.COMPUTE, Phase.REDUCE, Phase.UPDATE), 0.05)
-TRANSIENT = ("kill", "hang", "xid", "node_down", "silence", "cut", "sick", "slow", "evict", "cordon")
+TRANSIENT = ("kill", "hang", "xid", "node_down", "silence", "cut", "sick", "slow", "evict", "cordon", "oom")
 FAULTS = (*TRANSIENT, "kill_all", "bug", "stop")
+
+
+@dataclass(frozen=True)
+class Held:
+    """A training state. `debts` is the workers' own ledger; the rest is the truth that it is tested against."""
+
+    step: int = 0
+    lineage: int = 1
+    debts: dict = field(default_factory=dict)
+    work: frozenset = frozenset()  # a piece for each step and node
+    wrong: frozenset = frozenset()  # nodes whose wrong numbers are in the weights
 
 
 @dataclass
 class Process:
     node: str
     phase: Phase = Phase.START
-    step: int | None = None  # of the state that it holds
+    held: Held | None = None
+    short: bool = False  # its next allocation fails
     group: actions.Regroup | None = None
     order: actions.Regroup | None = None
     joined: bool = False
@@ -34,7 +51,6 @@ class Process:
     pace: float = 1.0
     moves: int = 0
     polls: int = 0
-    records: list[int] = field(default_factory=list)
 
 
 class SimulatedCluster:
@@ -42,7 +58,17 @@ class SimulatedCluster:
         """`watch(before, event, after, actions)` sees every decision."""
         self.random = random.Random(seed)
         self.state = initial_state(Rules(workers, **rules), slots)
-        self.now, self.steps, self.saved = 0.0, steps, 0
+        self.now, self.steps = 0.0, steps
+        self.course = Course((Amendment(0),))
+        self.checkpoints = [Held()]
+        self.checked = set()  # pieces of work whose node has passed an audit since, with no repair between
+        self.result = None  # the state that the run finished with
+        self.self_audited = set()  # corrupt nodes that passed an audit, as no other node could be had
+        self.shrinks = 0
+        self._repairs = defaultdict(int)  # by node: one may follow each fault that is seen, and cures corruption
+        self._reboots = defaultdict(int)
+        self._corrupt = set()  # nodes, each with its repairs by then
+        self._eras = {}  # by generation: the course and the repairs when the group was ordered
         self.end = None
         self.processes = {}
         self._watch = watch
@@ -82,8 +108,29 @@ class SimulatedCluster:
     def _report(self, node, event):
         self._transmit(node, self._hear, event)
 
-    def _hear(self, _, event):
+    def _hear(self, node, event):
+        if is_heard(self.state, event):
+            match event:
+                case reports.Exited(kernel=(_, *_)):
+                    self._repairs[node] += 1
+                case reports.Probed(failed=(_, *_)) if self.state.nodes[node].health == "probing":
+                    self._repairs[node] += self.state.nodes[node].cordon is None
+                case reports.Found(lineage=lineage, finding=finding) if lineage == self.course.lineage:
+                    self.course = self.course.amended(finding.amendment)
+                    event = reports.Intervened(finding, self._newest_checkpoint(self.course).step)
         self._decide(event)
+
+    def _newest_checkpoint(self, course):
+        held = [each for each in self.checkpoints if course.holds(each.step, each.lineage)]
+        return max(reversed(held), key=lambda each: each.step)
+
+    def _resume(self):
+        """The supervisor is killed, and the same command is run again."""
+        for node in list(self._agents):
+            self._power_off(node)
+        old, saved = self.state, self._newest_checkpoint(self.course).step
+        fresh = initial_state(old.rules, {name: node.slots for name, node in old.nodes.items()})
+        self.state = recall(fresh, remember(old), step=old.step, saved_step=saved)
 
     def _decide(self, event):
         before = self.state
@@ -108,7 +155,10 @@ class SimulatedCluster:
                 nodes = action.nodes
             case actions.Kill(worker) if worker in workers:
                 nodes = [workers[worker].node]
-            case actions.Regroup(members):
+            case actions.ShrinkMicrobatch():
+                self.shrinks += 1
+            case actions.Regroup(members, generation):
+                self._eras[generation] = self.course, self._repairs.copy()
                 nodes = dict.fromkeys(workers[member].node for member in members)
             case actions.Stop():
                 nodes = list(self._agents)
@@ -160,7 +210,7 @@ class SimulatedCluster:
 
     def _exit(self, name, status=-9, output="", kernel=()):
         if process := self.processes.pop(name, None):
-            step = 0 if process.step is None else process.step + 1
+            step = process.held.step + 1 if process.held else 0
             self._report(process.node, reports.Exited(name, status, step, output, kernel))
 
     def _tick(self):
@@ -206,37 +256,110 @@ class SimulatedCluster:
         elif len(present) == len(order.members) and not (len(nodes) > 1 and any(self._has("cut", n) for n in nodes)):
             (self._step if joined else self._join)(order, present)
 
-    def _join(self, order, present):
-        name = max(present, key=lambda each: -1 if present[each].step is None else present[each].step)
-        leader = present[name]
-        origin = "memory" if leader.step is not None else "checkpoint" if self.saved else "start"
-        step = self.saved if leader.step is None else leader.step
+    def _ledger(self, order):
+        return Ledger(order, [self._reboots[node] for node in order.nodes])
+
+    def _hold(self, order, present, held, *, at_end=False):
+        name, leader = next(iter(present.items()))
+        ledger = self._ledger(order)
+        if not ledger.redo(held.debts, held.step):
+            debts = {device: debt.since for device, debt in held.debts.items()}
+            fields = last_trusted_step(held.debts, held.step), debts, ledger.absent(held.debts), at_end
+            self._report(leader.node, reports.Unaudited(name, order.generation, *fields))
         for process in present.values():
-            process.step, process.joined = step, True
-        self._report(leader.node, reports.Joined(name, order.generation, step, origin))
-        for missed in leader.records:
-            if order.reported_step < missed <= step:
-                self._report(leader.node, reports.StepDone(name, order.generation, record(missed)))
+            process.held = held
+
+    def _halt(self, order, present, finding):
+        name, leader = next(iter(present.items()))
+        lineage = self._eras[order.generation][0].lineage
+        self._report(leader.node, reports.Found(name, order.generation, lineage, finding))
+        for process in present.values():
+            process.group = None
+
+    def _working(self, order):
+        """The group's nodes, each as it is between two repairs or reboots."""
+        return {(node, self._eras[order.generation][1][node], self._reboots[node]) for node in order.nodes}
+
+    def _wrong_nodes(self, order):
+        return {node for node, repairs, _ in self._working(order) if (node, repairs) in self._corrupt}
+
+    def _passes_audit(self, order, present):
+        held, wrong, nodes = next(iter(present.values())).held, self._wrong_nodes(order), set(order.nodes)
+        if wrong and len(nodes) > 1:
+            culprits = tuple(sorted(wrong)) if len(nodes - wrong) > 1 else ()
+            entry = actions.Entry(held.step + 1, "corruption", None, "gradients differ", "went back")
+            redo = Amendment(last_trusted_step(held.debts, held.step), kind="redo", seen_at=held.step)
+            self._halt(order, present, reports.Finding(entry, redo, culprits, bool(culprits), not culprits))
+            return False
+        self.self_audited |= wrong if order.alone else set()
+        checked = self._working(order) if order.alone or len(nodes) > 1 else set()
+        self.checked |= {(node, number) for node, number in held.work if node in checked}
+        debts = self._ledger(order).after_audit(held.debts, held.step)
+        self._hold(order, present, replace(held, debts=debts))
+        return True
+
+    def _join(self, order, present):
+        course = self._eras[order.generation][0]
+        live = [each.held for each in present.values() if each.held and course.holds(each.held.step, each.held.lineage)]
+        held = max(live, key=lambda each: each.step) if live else self._newest_checkpoint(course)
+        origin = "memory" if live else "checkpoint" if held.step else "start"
+        if held.lineage < course.lineage:  # every amendment here is a redo, which goes back to audited work
+            held = replace(held, debts={})
+        self._hold(order, present, held)
+        name, leader = next(iter(present.items()))
+        self._report(leader.node, reports.Joined(name, order.generation, held.step, origin))
+        for missed in range(order.reported_step + 1, held.step + 1) if live else ():
+            self._report(leader.node, reports.StepDone(name, order.generation, record(missed)))
+        for process in present.values():
+            process.joined = True
+        if not order.stop and (finding := self._ledger(order).redo(held.debts, held.step)):
+            self._halt(order, present, finding)
+        elif not order.stop and (order.audit or held.lineage < course.lineage):
+            self._passes_audit(order, present)
+
+    def _compute(self, order, present):
+        name, leader = next(iter(present.items()))
+        held, lineage = leader.held, self._eras[order.generation][0].lineage
+        debts = self._ledger(order).after_work(held.debts, held.step, range(len(present)))
+        truth = (
+            held.work | {(node, next(self._numbers)) for node in self._working(order)},
+            held.wrong | self._wrong_nodes(order),
+        )
+        self._hold(order, present, Held(held.step + 1, lineage, debts, *truth))
+        for process in present.values():
+            process.moves, process.phase = process.moves + 1, Phase.COMPUTE
+        paces = tuple(process.pace for process in present.values())
+        self._report(leader.node, reports.StepDone(name, order.generation, record(leader.held.step), paces))
+        if leader.held.step % SAVE_EVERY == 0:  # with its debts, which is the harder case
+            self.checkpoints.append(leader.held)
+            self._report(leader.node, reports.Saved(leader.held.step))
 
     def _step(self, order, present):
         name, leader = next(iter(present.items()))
-        if leader.step + 1 == self._bug_at and not order.stop:
+        if leader.held.step + 1 == self._bug_at and not order.stop:
             self._exit(self.random.choice(order.members), 1, traceback("ZeroDivisionError: division by zero"))
             return
-        if leader.step < self.steps and not order.stop:
-            for process in present.values():
-                process.step, process.moves, process.phase = process.step + 1, process.moves + 1, Phase.COMPUTE
-                process.records.append(process.step)
-            paces = tuple(process.pace for process in present.values())
-            self._report(leader.node, reports.StepDone(name, order.generation, record(leader.step), paces))
-            if leader.step % 10 == 0:
-                self.saved = leader.step
-                self._report(leader.node, reports.Saved(leader.step))
-        if leader.step == self.steps and not order.stop:
-            self._report(leader.node, reports.Finished(name, order.generation, leader.step, "00"))
-        elif order.stop or any(process.stopping for process in present.values()):
-            self._report(leader.node, reports.Stopped(name, order.generation, leader.step))
-        elif not any(process.order for process in present.values()):
+        if short := next((each for each, process in present.items() if process.short), None):
+            present[short].short, present[short].group = False, None
+            self._report(present[short].node, reports.OutOfMemory(short, order.generation, leader.held.step + 1, ""))
+            return
+        stops = order.stop or any(process.stopping for process in present.values())
+        parts = stops or any(process.order for process in present.values())
+        if not order.stop:
+            if leader.held.step < self.steps:
+                self._compute(order, present)
+            is_due = parts or leader.held.step % AUDIT_EVERY == 0 or leader.held.step == self.steps
+            if is_due and not self._passes_audit(order, present):
+                return
+        if leader.held.step == self.steps and not order.stop:
+            if leader.held.debts:
+                self._hold(order, present, leader.held, at_end=True)
+            else:
+                self.result = leader.held
+                self._report(leader.node, reports.Finished(name, order.generation, self.steps, "00"))
+        elif stops:
+            self._report(leader.node, reports.Stopped(name, order.generation, leader.held.step))
+        elif not parts:
             return
         for process in present.values():
             process.group = None
@@ -265,6 +388,7 @@ class SimulatedCluster:
                 self._report(process.node, reports.Evicted(name))
             case "node_down" if node in self._agents:
                 self._report(node, reports.NodeDown(node, "its connection closed"))
+                self._reboots[node] += 1
                 for each in self._on(node):
                     del self.processes[each]
             case "sick":
@@ -272,6 +396,12 @@ class SimulatedCluster:
             case "cordon":
                 self._decide(reports.NodeRequest(node, "cordon"))
                 self.at(self.now + seconds, self._decide, reports.NodeRequest(node, "uncordon"))
+            case "oom" if process:
+                process.short = True
+            case "corrupt":
+                self._corrupt.add((node, self._repairs[node]))
+            case "resume":
+                self._resume()
             case "bug":
                 self._bug_at = self.state.high_water + 3
             case "stop":

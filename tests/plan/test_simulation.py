@@ -44,6 +44,8 @@ def seconds_lost(timing, failures, spares=1):
 )
 def test_a_failure_costs_its_detection_the_regroup_the_handover_and_the_warm_up(symptom, kinds):
     timing = timing_of()
+    audited_always = {"guard.audit_every": Amount(1, "steps")}  # so that no step is redone
+    timing = replace(timing, config=with_values(timing.config, audited_always))
     lost, logbook = seconds_lost(timing, [Failure(HOUR, 1, symptom, 5 * HOUR)])
     detection = {"silence": 3, "hang": 10 * timing.pass_seconds()}.get(symptom, 0)
     least = detection + timing.world.regroup_seconds + timing.handover_seconds + timing.world.warm_up_seconds
@@ -67,10 +69,19 @@ def test_a_second_failure_during_a_recovery_is_survived():
 @pytest.mark.parametrize(("copy_every", "step_kept"), [(Amount(10, "steps"), 170), (None, 100)])
 def test_a_lost_shard_goes_back_to_its_copy_or_to_the_checkpoint(copy_every, step_kept):
     timing = timing_of(sharding="full", copy_every=copy_every, duration=Amount(300, "steps"))
-    timing = replace(timing, config=with_values(timing.config, {"checkpoint.every": Amount(100, "steps")}))
+    every = {"checkpoint.every": Amount(100, "steps"), "guard.audit_every": Amount(10, "steps")}
+    timing = replace(timing, config=with_values(timing.config, every))
     simulation = simulation_of(replace(timing, world=replace(timing.world, warm_up_seconds=0, regroup_seconds=0)))
     assert simulation.rehearse([Rehearsed(178, 9, "gpu_error", math.inf)]).steps == 300
     assert simulation.logbook[0].steps_lost == 177 - step_kept
+
+
+@pytest.mark.parametrize(("symptom", "lasts", "steps_lost"), [("gpu_error", math.inf, 77), ("death", 0, 0)])
+def test_a_lost_gpu_costs_the_steps_since_the_last_audit_and_a_plain_death_none(symptom, lasts, steps_lost):
+    timing = timing_of(duration=Amount(900, "steps"))
+    simulation = simulation_of(replace(timing, world=replace(timing.world, warm_up_seconds=0, regroup_seconds=0)))
+    assert simulation.rehearse([Rehearsed(178, 9, symptom, lasts)]).steps == 900
+    assert simulation.logbook[0].steps_lost == steps_lost
 
 
 def test_an_outage_and_the_loss_of_the_only_node_go_back_to_the_checkpoint():
@@ -83,7 +94,7 @@ def test_an_outage_and_the_loss_of_the_only_node_go_back_to_the_checkpoint():
 
 def test_in_frequent_failures_nightrun_beats_a_restart_which_beats_a_person():
     timing = timing_of(nodes=8)
-    timing = replace(timing, world=replace(timing.world, failure_rate=150, repair_hours=1))
+    timing = replace(timing, world=replace(timing.world, failure_rate=300, repair_hours=1))
     weather = drawn_weather(timing.world, 12, 96, 30 * DAY)
     ours = simulation_of(timing, spares=4).endure(weather)
     script, person = (restarting(timing, weather, by_hand=by_hand) for by_hand in (False, True))

@@ -82,6 +82,7 @@ def simulate(seed, kinds, count, longest):
         cluster.at(time, cluster.inflict, dice.choice(kinds), dice.uniform(0, longest))
     end = cluster.run(3000)
     assert end, "the run neither finished nor gave up"
+    assert end.state != "finished" or cluster.result.work <= cluster.checked
     assert cluster.state.incidents == ()
     assert Counter(entry.evidence[-1] for entry in referee.log if entry.kind == "crash") == Counter(referee.deaths)
     assert sum(entry.kind == "gave_up" for entry in referee.log) <= 1
@@ -110,3 +111,29 @@ def test_so_does_a_large_one_whose_reports_wait_for_the_tick(seed, monkeypatch):
 def test_a_run_with_any_faults_ends_and_says_why_if_it_gave_up(seed):
     end, log = simulate(seed, TRANSIENT * 3 + FAULTS, 14, 40)
     assert end.state != "failed" or "gave_up" in [entry.kind for entry in log]
+
+
+def simulate_corruption(seed):
+    """One node computes wrong numbers until it is repaired, which may follow any fault that it shows."""
+    dice = random.Random(seed)
+    slots = {name: dice.randint(1, 2) for name in "abcde"[: dice.randint(3, 5)]}
+    cluster = SimulatedCluster(seed, slots, dice.randint(3, len(slots)), 60, lambda *_: None, reprobe_seconds=4)
+    cluster.at(time := dice.uniform(1, 12), cluster.inflict, "corrupt", 0)
+    for _ in range(6):
+        time += dice.uniform(0, dice.choice((0.4, 3)))
+        kind = dice.choice(("kill", "kill", "xid", "node_down", "sick", "evict", "oom", "kill_all", "resume"))
+        cluster.at(time, cluster.inflict, kind, dice.uniform(0, 6))
+    return cluster, cluster.run(3000)
+
+
+def test_no_run_finishes_with_work_that_a_faulty_node_did_since_its_last_audit():
+    finished = 0
+    for seed in range(80):
+        cluster, end = simulate_corruption(seed)
+        assert end, f"seed {seed} neither finished nor gave up"
+        if end.state == "finished":
+            finished += 1
+            assert cluster.result.work <= cluster.checked, seed
+            assert cluster.result.wrong <= cluster.self_audited, seed
+        assert cluster.shrinks == 0
+    assert finished >= 78

@@ -45,6 +45,19 @@ class Kill(Action):
 
 
 @dataclass(frozen=True)
+class Standing:
+    """A node's term ends when it is distrusted. An audit vouches only for work of the present term."""
+
+    term: int = 0
+    reason: str = ""  # why the last one ended
+
+
+def node_of(device: str) -> str:
+    """A device is named `node/slot` if it is a GPU, and otherwise as its node."""
+    return device.partition("/")[0]
+
+
+@dataclass(frozen=True)
 class Regroup(Action):
     """Form a new group, in rank order. Its members go on from the newest state that any of them holds."""
 
@@ -58,6 +71,11 @@ class Regroup(Action):
     saved_step: int = field(default=0, compare=False)
     seconds_since_save: float = field(default=0.0, compare=False)
     evaluates: bool = True
+    devices: tuple[str, ...] = field(default=(), compare=False, kw_only=True)  # by rank
+    standings: dict[str, Standing] = field(default_factory=dict, compare=False, kw_only=True)  # of every node
+    audit: bool = field(default=False, compare=False, kw_only=True)  # before the first step
+    alone: bool = field(default=True, compare=False, kw_only=True)  # if it is on one node, no other is expected
+    vouched_step: int = field(default=0, compare=False, kw_only=True)  # audited when the course last changed
 
 
 @dataclass(frozen=True)
@@ -75,7 +93,7 @@ class Stop(Action):
 
 @dataclass(frozen=True)
 class ShrinkMicrobatch(Action):
-    """For memory that runs out where the worker cannot catch it: the kernel kills it instead."""
+    """Memory has run out at one step in a fresh process too."""
 
 
 @dataclass(frozen=True)

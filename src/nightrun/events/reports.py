@@ -82,6 +82,15 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Debt:
+    """A device has computed steps after step `since`, and has passed no audit since then."""
+
+    since: int
+    term: int = 0  # of its node, at that time
+    machine: int = 0  # changes with the hardware behind the device's name, and with a reboot
+
+
+@dataclass(frozen=True)
 class Event:
     pass
 
@@ -222,6 +231,24 @@ class Found(GroupEvent):
 
     lineage: int
     finding: Finding
+
+
+@dataclass(frozen=True)
+class Unaudited(GroupEvent):
+    """The ledger of unaudited work: from the leader of a new group, and whenever it changes."""
+
+    trusted_step: int  # all the work up to it has passed an audit
+    debts: dict[str, int] = field(default_factory=dict)  # by device, the step after which its unaudited work begins
+    absent: tuple[str, ...] = ()  # those of them that are not in the group
+    at_end: bool = False  # the last step is done, and the group waits for a new one that can settle the debts
+
+
+@dataclass(frozen=True)
+class OutOfMemory(GroupEvent):
+    """An allocation failed. The worker has left the group, and waits for a new one."""
+
+    step: int
+    error: str
 
 
 @dataclass(frozen=True)

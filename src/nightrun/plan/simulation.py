@@ -13,12 +13,14 @@ from functools import partial
 
 from nightrun.events import actions, reports
 from nightrun.events.reports import Phase
+from nightrun.guard.ledger import last_trusted_step
 from nightrun.plan.failures import Failure, Rehearsed, Symptom, Weather
 from nightrun.plan.progress import Outcome, Progress
 from nightrun.plan.timing import Timing
 from nightrun.policy import Rules, State, deadlines, decide, initial_state
 from nightrun.policy.nodes import LONGEST_BACKOFF
 from nightrun.policy.state import LARGE
+from nightrun.policy.trust import PATIENCE
 
 _LOOK_SECONDS = 0.1
 _CALM_NODES_SHOWN = LARGE + 1  # so that the policy still treats the cluster as a large one
@@ -57,6 +59,9 @@ class Simulation:
         self._state = initial_state(self._rules, slots)
         self._quiet: dict[str, float] = {}  # hung workers and silent nodes, and when their deadlines pass
         self._holders: set[str] = set()
+        self._terms: dict[str, int] = {}  # of the nodes in the group
+        self._debts: dict[str, reports.Debt] = {}  # of nodes that left it with unaudited work
+        self._audited = 0  # the step of the last audit at a change of workers
         self._unseen = 0  # of the policy's workers
         self.logbook: list[actions.Entry] = []
 
@@ -122,7 +127,8 @@ class Simulation:
             return self._job_begins_at
         state = self._state
         self._quiet = {name: due for name, due in self._quiet.items() if self._is_unnoticed(name)}
-        times = list(self._quiet.values())
+        overdue = (each.seen_at + PATIENCE for each in state.trust.awaited.values())
+        times = [*self._quiet.values(), *(time for time in overdue if time >= self._now)]
         for node in state.nodes.values():
             if node.cordon and node.cordon.retry_at is not None and node.health in ("passed", "failed"):
                 times.append(node.cordon.retry_at)
@@ -140,6 +146,7 @@ class Simulation:
         self._job += 1
         self._job_begins_at = self._look_at = self._now + seconds
         self._state, self._quiet, self._holders = initial_state(self._rules, self._slots), {}, set()
+        self._terms, self._debts = {}, {}
         self._progress.halt()
 
     def _tell(self, event: reports.Event) -> None:
@@ -203,7 +210,24 @@ class Simulation:
             origin = "memory"
             seconds += timing.handover_seconds if newcomers or timing.shards() > 1 else 0.0
         progress.go_back(kept)
+        if timing.config.guard.enabled:
+            seconds += self._settle_debts(order, parted=not broken and not order.urgent)
         self._after(seconds + newcomers * world.warm_up_seconds, partial(self._join, order, origin))
+
+    def _settle_debts(self, order: actions.Regroup, *, parted: bool) -> float:
+        """Goes back if a node with unaudited work is distrusted, and returns the seconds that this adds."""
+        progress, every = self._progress, int(self._timing.config.guard.audit_every.value)
+        self._audited = progress.step if parted else min(self._audited, progress.step)
+        audited = max(self._audited, progress.saved_step, progress.step - progress.step % every)
+        owing = {node: reports.Debt(audited, term) for node, term in self._terms.items()}
+        debts = {node: debt for node, debt in (owing | self._debts).items() if debt.since < progress.step}
+        self._terms = {node: order.standings[node].term for node in order.nodes}
+        if all(order.standings[node].term == debt.term for node, debt in debts.items()):
+            self._debts = {node: debt for node, debt in debts.items() if node not in self._terms}
+            return 0.0
+        progress.go_back(last_trusted_step(debts, progress.step))
+        self._debts = {}
+        return self._world.regroup_seconds + self._timing.handover_seconds
 
     def _join(self, order: actions.Regroup, origin: str) -> None:
         state, progress, members = self._state, self._progress, order.members
@@ -212,6 +236,11 @@ class Simulation:
         if any(name not in state.workers or {name, state.workers[name].node} & self._quiet.keys() for name in members):
             return  # it never forms, and the policy will find out why
         self._holders = set(members)
+        self._audited = progress.step if order.audit else self._audited
+        debts = {node: debt.since for node, debt in self._debts.items()}
+        if debts or state.trust.debtors:
+            trusted = last_trusted_step(self._debts, progress.step)
+            self._tell(reports.Unaudited(members[0], order.generation, trusted, debts, tuple(debts)))
         self._tell(reports.Joined(members[0], order.generation, progress.step, origin))
         if self._state.group.generation == order.generation:
             progress.resume(self._now, min(self._timing.workers, (len(members) + self._unseen) * self._width))

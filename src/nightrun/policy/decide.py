@@ -5,7 +5,18 @@ from typing import Any
 
 from nightrun.events import reports, scripts
 from nightrun.events.actions import Action
-from nightrun.policy import attempts, evaluation, findings, links, membership, nodes, progress, workers
+from nightrun.policy import (
+    allocations,
+    attempts,
+    evaluation,
+    findings,
+    links,
+    membership,
+    nodes,
+    progress,
+    trust,
+    workers,
+)
 from nightrun.policy.ending import close_turn
 from nightrun.policy.state import State, Turn
 
@@ -44,6 +55,8 @@ _HANDLERS: dict[type[reports.Event], Callable[[Turn, Any], None]] = {
     reports.Finished: progress.on_finished,
     reports.Stopped: progress.on_stopped,
     reports.Intervened: findings.on_intervened,
+    reports.Unaudited: trust.on_unaudited,
+    reports.OutOfMemory: allocations.on_out_of_memory,
     reports.Hopeless: findings.on_hopeless,
     reports.Fatal: progress.on_fatal,
     scripts.Stationed: attempts.on_stationed,
@@ -95,6 +108,7 @@ def _reconcile(turn: Turn) -> None:
     if turn.state.rules.runs_script:
         attempts.tend_attempt(turn)
     else:
+        trust.tend_trust(turn)
         failed = links.group_failed(turn)
         if not turn.state.ended:
             membership.regroup_if_needed(turn, failed=failed)

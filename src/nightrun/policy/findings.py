@@ -5,6 +5,7 @@ from nightrun.policy.ending import count_failure, give_up
 from nightrun.policy.incidents import note, note_entry
 from nightrun.policy.nodes import cordon, write_off
 from nightrun.policy.state import Turn
+from nightrun.policy.trust import distrust, on_amended
 
 
 def on_intervened(turn: Turn, event: Intervened) -> None:
@@ -12,6 +13,8 @@ def on_intervened(turn: Turn, event: Intervened) -> None:
     note_entry(turn, finding.entry)
     turn.set_group(halted_at=state.clock)
     state.saved_step = event.saved_step
+    if finding.amendment:
+        on_amended(turn, finding.amendment.step)
     if finding.amendment and finding.amendment.kind != "redo":  # the steps past it will be new ones
         state.high_water = min(state.high_water, finding.amendment.step)
     if finding.entry.kind == "corruption":
@@ -27,7 +30,9 @@ def on_intervened(turn: Turn, event: Intervened) -> None:
 def _call_referee(turn: Turn, finding: Finding) -> None:
     state = turn.state
     slots = sum(state.nodes[name].slots for name in turn.usable_nodes())
-    if state.referee_until is None and slots > len(state.group.members):
+    parties = {state.workers[name].node for name in turn.live_members()}
+    # A third node may be on its way back, or the last referee may have died. The restart budget ends the tries.
+    if turn.possible_nodes() - parties or (state.referee_until is None and slots > len(state.group.members)):
         state.referee_until = finding.entry.step
     else:
         advice = "Add a spare, or cordon one of them with `nightrun nodes cordon`, then run the same command."
@@ -36,6 +41,8 @@ def _call_referee(turn: Turn, finding: Finding) -> None:
 
 def _convict(turn: Turn, node: str, cause: str, *, tainted: bool, lasting: bool) -> None:
     turn.state.referee_until = None
+    if lasting:
+        distrust(turn, node, cause)
     if turn.is_last_node(node):
         if lasting:
             give_up(turn, f"{cause}, and no other node is left. Repair it, then run the same command.", save=False)
@@ -62,4 +69,5 @@ def settle_disputes(turn: Turn, record: StepRecord) -> None:
 
 
 def on_hopeless(turn: Turn, event: Hopeless) -> None:
+    turn.set_group(halted_at=turn.state.clock)
     give_up(turn, event.reason, diagnosis="resources")

@@ -3,9 +3,11 @@
 from collections import Counter
 
 from nightrun.events.actions import Regroup, Spawn
+from nightrun.policy.allocations import waits_for_heir
 from nightrun.policy.ending import end
 from nightrun.policy.nodes import write_off
 from nightrun.policy.state import Turn, Worker
+from nightrun.policy.trust import waits_for_last_audit, with_debtors, with_terms
 
 _WAIT_FOR_LATECOMERS = 20.0  # so that workers that start together join together
 
@@ -30,11 +32,20 @@ def is_leaving(turn: Turn, name: str) -> bool:
     return leave_at is not None and leave_at <= turn.state.clock and turn.state.ending is None
 
 
+def _parties(turn: Turn) -> set[str]:
+    return {turn.state.workers[name].node for name in turn.live_members()}
+
+
+def _has_outsider(turn: Turn) -> bool:
+    """Whether a spare is ready on a node that has no worker in the group."""
+    return any(turn.state.workers[name].node not in _parties(turn) for name in spare_workers(turn)[:1])
+
+
 def spare_workers(turn: Turn) -> list[str]:
     state = turn.state
     members, order = set(state.group.members), {name: index for index, name in enumerate(state.nodes)}
     # A referee is worth most on a node that is no party to the dispute.
-    parties = {state.workers[name].node for name in turn.live_members()} if state.referee_until is not None else set()
+    parties = _parties(turn) if state.referee_until is not None else set()
     ready = [
         (worker.node in parties, len(state.nodes[worker.node].strikes), worker.slot, order[worker.node], name)
         for name, worker in state.workers.items()
@@ -64,6 +75,8 @@ def _choose(turn: Turn, urgent: bool) -> tuple[str, ...]:
     size = state.rules.workers + (state.referee_until is not None)
     staying = [name for name in live if not is_leaving(turn, name)][:size]
     spares = spare_workers(turn)
+    if state.referee_until is not None and len(_parties(turn)) < 3 and _has_outsider(turn):
+        staying = staying[: state.rules.workers]  # a referee from one of the parties makes way
     wanted = size - len(staying)
     settled = len(spares) >= wanted and state.group.generation > 0
     if spares and not settled and not (urgent and live) and more_are_coming(turn, spares):
@@ -81,7 +94,10 @@ def _awaits_referee(turn: Turn) -> bool:
     state, halted_at = turn.state, turn.state.group.halted_at
     if halted_at is None or state.referee_until is None or state.ending:
         return False
-    return state.clock - halted_at < _WAIT_FOR_LATECOMERS and not spare_workers(turn)
+    parties = _parties(turn)
+    if len(parties) > 2 or state.clock - halted_at >= _WAIT_FOR_LATECOMERS:
+        return False
+    return not (_has_outsider(turn) if turn.possible_nodes() - parties else spare_workers(turn))
 
 
 def _is_settled(turn: Turn) -> bool:
@@ -98,13 +114,14 @@ def regroup_if_needed(turn: Turn, *, failed: bool = False) -> None:
     if state.ending and not turn.holders():
         end(turn, state.ending.state, state.ending.reason)
         return
-    if _awaits_referee(turn):
+    if _awaits_referee(turn) or waits_for_last_audit(turn) or waits_for_heir(turn):
         return
     urgent = failed or group.halted_at is not None or len(live) < len(group.members) or not live
     forming = group.joined_generation < group.generation
     if not urgent and (forming or group.broken_at is not None):
         return
     members = group.members if not urgent and _is_settled(turn) else _choose(turn, urgent)
+    members = with_debtors(turn, members)
     shares = tuple(state.workers[name].share for name in members)
     if members and (urgent or members != group.members or shares != group.shares):
         generation = group.generation + 1
@@ -113,21 +130,20 @@ def regroup_if_needed(turn: Turn, *, failed: bool = False) -> None:
         for name in set(members).difference(group.members):
             turn.set_worker(name, member_since=generation)
         reason = "there is no whole group" if urgent else "the best workers have changed"
-        turn.act(
-            Regroup(
-                members,
-                generation,
-                urgent,
-                shares,
-                nodes=tuple(state.workers[name].node for name in members),
-                stop=state.ending is not None,
-                reported_step=state.step,
-                saved_step=state.saved_step,
-                seconds_since_save=state.clock - state.saved_at,
-                evaluates=state.evaluates,
-                reason=reason,
-            )
+        order = Regroup(
+            members,
+            generation,
+            urgent,
+            shares,
+            nodes=tuple(state.workers[name].node for name in members),
+            stop=state.ending is not None,
+            reported_step=state.step,
+            saved_step=state.saved_step,
+            seconds_since_save=state.clock - state.saved_at,
+            evaluates=state.evaluates,
+            reason=reason,
         )
+        turn.act(with_terms(turn, order))
     elif not members and group.members:
         turn.set_group(members=(), shares=(), broken_at=None, halted_at=None)
         for name in live:

@@ -59,6 +59,10 @@ def on_step_done(turn: Turn, event: StepDone) -> None:
         for entry in event.entries:
             note_entry(turn, entry)
         state.crashes = tuple(crash for crash in state.crashes if crash.step >= record.step or crash.gpu is not None)
+    if state.shortage and record.step > state.shortage.step:
+        state.shortage = None
+    if state.trust.ended_at is not None:
+        turn.set_trust(ended_at=None)
     settle_disputes(turn, record)
     if event.generation == state.group.generation:
         watch_paces(turn, event.paces)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from nightrun.events.actions import Action, End, Entry
+from nightrun.events.actions import Action, End, Entry, Standing
 from nightrun.events.reports import Phase
 from nightrun.events.scripts import Halt, ScriptEnded, Vitals
 
@@ -46,6 +46,8 @@ class Node:
     false_starts: int = 0  # of its agent or its workers, since a worker was last ready
     spawn_at: float = 0.0
     retried_at: float | None = None  # when it was last started under a cordon
+    standing: Standing = field(default_factory=Standing)
+    in_trouble: bool = False  # and already distrusted for it
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Group:
     formed_at: float = 0.0
     joined_generation: int = 0  # the newest that has formed
     origin: str = "start"  # of that one's state
-    halted_at: float | None = None  # by the guard
+    halted_at: float | None = None  # it cannot go on, though its members live
     broken_at: float | None = None
     error: str = ""
 
@@ -148,6 +150,36 @@ class Crash:
 
 
 @dataclass(frozen=True)
+class Awaited:
+    """A device that left the group while it owed an audit."""
+
+    since: int  # the step after which its unaudited work begins
+    seen_at: float
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What the policy knows of the workers' ledger of unaudited work."""
+
+    trusted_step: int = 0
+    vouched_step: int = 0  # what `trusted_step` was when the course last changed
+    debtors: frozenset[str] = frozenset()  # devices
+    awaited: Mapping[str, Awaited] = field(default_factory=dict)
+    untold: frozenset[str] = frozenset()  # nodes that were distrusted after the present group was ordered
+    ended_at: float | None = None  # when the last step was done, with debts left
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Memory has run out at a step that the run has not got past."""
+
+    step: int
+    old: frozenset[str]  # workers that do not count as fresh processes
+    retried: frozenset[str] = frozenset()
+    replaced: int = 0
+
+
+@dataclass(frozen=True)
 class Ending:
     state: Literal["stopped", "failed"]
     reason: str
@@ -176,6 +208,8 @@ class State:
     data_wait_step: int | None = None  # the last after which a wait for storage was logged
     referee_until: int | None = None  # a step up to which the group needs one more member
     suspects: tuple[int, Mapping[str, str]] | None = None  # a step, and the digests that nodes had of its weights
+    trust: Trust = Trust()
+    shortage: Shortage | None = None
     failures: int = 0  # since the last new step
     failure_counted_at: float | None = None
     crashes: tuple[Crash, ...] = ()  # at steps that the run has not got past, and every GPU kernel's
@@ -224,6 +258,9 @@ class Turn:
     def set_group(self, **changes: Any) -> None:
         self.state.group = replace(self.state.group, **changes)
 
+    def set_trust(self, **changes: Any) -> None:
+        self.state.trust = replace(self.state.trust, **changes)
+
     def set_attempt(self, **changes: Any) -> None:
         self.state.attempt = changed(self.state.attempt, changes)
 
@@ -252,6 +289,11 @@ class Turn:
 
     def usable_nodes(self) -> list[str]:
         return [name for name, node in self.state.nodes.items() if node.cordon is None and node.slots]
+
+    def possible_nodes(self) -> set[str]:
+        """Those that are usable, or may be again without a person's help."""
+        nodes = self.state.nodes.items()
+        return {name for name, node in nodes if node.slots and (not node.cordon or node.cordon.retry_at is not None)}
 
     def has_room(self, without: str | None = None) -> bool:
         """Whether the usable nodes can carry the run. A script cannot shrink."""

@@ -1,8 +1,8 @@
 """Workers that die or hang: who is to blame, and when it is the program and not the machine."""
 
-from nightrun.events.actions import ShrinkMicrobatch
 from nightrun.events.reports import Beat, Evicted, Exited, Phase, Ready
 from nightrun.policy import deadlines
+from nightrun.policy.allocations import died_for_memory
 from nightrun.policy.diagnosis import Diagnosis, describe_status, diagnose, traceback_of
 from nightrun.policy.ending import count_failure, give_up
 from nightrun.policy.evaluation import lost_in_evaluation
@@ -10,6 +10,7 @@ from nightrun.policy.incidents import EVICTION_GRACE, note
 from nightrun.policy.links import probe_network
 from nightrun.policy.nodes import cordon, hold_back, lose_node, strike, suspect, write_off
 from nightrun.policy.state import Crash, Turn, Worker
+from nightrun.policy.trust import distrust
 
 _MEMORY_ADVICE = "Lower `cluster.workers` or `cluster.spares`, or choose a smaller model."
 
@@ -120,9 +121,11 @@ def on_exited(turn: Turn, event: Exited) -> None:
     worker = state.workers[event.worker]
     title, member = _title(turn, event.worker), event.worker in state.group.members
     del state.workers[event.worker]
+    found = diagnose(event)
+    if found.cause == "hardware":  # also of a worker that was killed for a hang
+        distrust(turn, worker.node, found.summary)
     if worker.status == "dying":
         return
-    found = diagnose(event)
     cause = f"{title} {describe_status(event.status)}: {found.summary}"
     evidence = (*found.evidence, f"its output is in logs/{event.worker}.log")
     note(
@@ -155,6 +158,8 @@ def _repeats(turn: Turn, worker: Worker, event: Exited, found: Diagnosis) -> boo
     state, node = turn.state, worker.node
     if found.signature is None:
         return False
+    if found.signature == "out of memory" and event.step:
+        return died_for_memory(turn, event.worker, event.step)
     earlier = [crash for crash in state.crashes if crash.signature == found.signature]
     gpu = worker.slot if found.device_error else None
     state.crashes = (*state.crashes[-63:], Crash(node, event.step, found.signature, gpu))
@@ -162,10 +167,7 @@ def _repeats(turn: Turn, worker: Worker, event: Exited, found: Diagnosis) -> boo
     if nodes - {node} or (nodes and (turn.is_last_node(node) or found.cause == "resources")):
         where = f"on {' and '.join(sorted(nodes | {node}))}" if nodes - {node} else f"twice on {node}"
         when = f"at step {event.step}" if event.step else "at start-up"
-        if found.signature == "out of memory" and event.step:
-            state.crashes = tuple(crash for crash in state.crashes if crash.signature != found.signature)
-            turn.act(ShrinkMicrobatch(reason=f"memory ran out {when} {where}"))
-        elif found.cause == "resources":
+        if found.cause == "resources":
             advice = f" {_MEMORY_ADVICE}" if found.signature == "out of memory" else ""
             give_up(turn, f"A worker failed {when} {where}: {found.summary}.{advice}", diagnosis="resources")
         else:

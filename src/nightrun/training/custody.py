@@ -34,6 +34,9 @@ class Custody(Protocol):
     def after_step(self, settings: Settings, *, parting: bool) -> None:
         """`parting` says that the group ends after this step."""
 
+    def after_audit(self) -> None:
+        """The present state has passed an audit, so it is the one to go back to. Every rank calls this together."""
+
 
 class WholeCustody:
     """Every worker has the whole state, and the leader saves it."""
@@ -56,3 +59,6 @@ class WholeCustody:
         if settings.guard and self._takes_snapshots and self.state.step % SNAPSHOT_EVERY == 0:
             self._post.pulse.enter(Phase.SAVE)
             self._snapshots.take(self.state, self._post.course)
+
+    def after_audit(self) -> None:
+        self._snapshots.update_values(self.state)

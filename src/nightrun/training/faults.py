@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from nightrun.cluster.collectives import Group
@@ -18,37 +19,64 @@ from nightrun.cluster.damage import Damage, fault_names
 from nightrun.cluster.sockets import shut_down, tcp_connections
 from nightrun.config import Config
 from nightrun.config.schema import FaultConfig
+from nightrun.course import Course
 
 _SLOWDOWN = 5
-_MOMENTS = {"disk_full": "save", "nan": "gradient", "oom": "gradient", "bitflip": "compute"}
+_MOMENTS = {"disk_full": "save", "nan": "gradient", "bitflip": "compute"}
 _DATA_FILE = "__0_0.distcp"
+
+
+def _moment_of(fault: FaultConfig) -> str:
+    if fault.kind == "oom" and fault.during == "compute":
+        return "gradient"
+    return "audit" if (fault.kind, fault.during) == ("bitflip", "audit") else _MOMENTS.get(fault.kind, fault.during)
 
 
 class Saboteur:
     def __init__(self, config: Config, node: str) -> None:
+        self.course = Course(())  # of the group that the worker serves
         self._damage = Damage(config.run_dir, node)
+        # No two broken nodes are wrong in the same way.
+        self._wrong_factor = 1 + 2**-10 + xxhash.xxh32_intdigest(node.encode()) % 4096 * 2**-22
+        self._shortage = Damage(config.run_dir, "every-node")
+        self._lasting_ooms = {
+            name: fault for name, fault in fault_names(config.faults).items() if fault.kind == "oom" and fault.lasts
+        }
         self._slow_until = 0.0
         self._may_corrupt = any(fault.kind == "corrupt" for fault in config.faults)
         self._waiting = fault_names(config.faults)
 
     def _due(self, moment: str, step: int, place: tuple[int, int] | None) -> Iterator[FaultConfig]:
-        for name, fault in list(self._waiting.items()):
-            during = _MOMENTS.get(fault.kind, fault.during)
-            rank, size = place or (0, 1)
+        rank, size = place or (0, 1)
+
+        def is_now(fault: FaultConfig) -> bool:
             possible = fault.kind != "cut" or size > 1
-            if during == moment and step >= fault.step and fault.rank % size == rank and possible:
+            return _moment_of(fault) == moment and step >= fault.step and fault.rank % size == rank and possible
+
+        for name, fault in self._lasting_ooms.items():
+            if is_now(fault) and self._shortage.has(self._at_this_size(name, step)):
+                yield fault
+        for name, fault in list(self._waiting.items()):
+            if is_now(fault):
                 self._waiting.pop(name, None)
                 if self._damage.claim(name):
+                    if fault.kind == "oom" and fault.lasts:
+                        self._shortage.inflict(self._at_this_size(name, step), fault.lasts.value)
                     yield fault
+
+    def _at_this_size(self, fault: str, step: int) -> str:
+        """An `oom` that lasts meets any process that takes the rank, until the microbatch is smaller."""
+        return f"{fault}-{self.course.settings_after(step).microbatch_size}"
 
     def strike(self, moment: str, step: int, group: Group, tensors: Sequence[Tensor]) -> None:
         for fault in self._due(moment, step, (group.rank, group.size)):
             self._fire(fault, tensors)
 
-    def spoil(self, gradients: Sequence[Tensor], step: int, group: Group) -> None:
-        self.strike("gradient", step, group, gradients)
+    def spoil(self, gradients: Sequence[Tensor], step: int, group: Group, *, in_audit: bool) -> None:
+        if not in_audit:
+            self.strike("gradient", step, group, gradients)
         if self._may_corrupt and self._damage.has("corrupt"):
-            gradients[-1].mul_(1 + 2**-10)
+            gradients[-1].mul_(self._wrong_factor)
 
     def strike_rank(self, moment: str, step: int, rank: int, size: int) -> None:
         for fault in self._due(moment, step, (rank, size)):
@@ -94,7 +122,7 @@ class Saboteur:
             case "corrupt":
                 self._damage.inflict("corrupt", lasts)
             case "oom":
-                tensors[0].new_empty(1 << 55)
+                tensors[0].new_empty(1 << 55) if tensors else torch.empty(1 << 55)
             case "cut":
                 shut_down(tcp_connections())  # to its peers; its channel to its agent is not TCP
             case "node_down":

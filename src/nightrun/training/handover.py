@@ -44,7 +44,7 @@ def hand_over(
         post.pulse.enter(Phase.JOIN)
     if newest < 0 or min(steps) < newest:
         behind = group.rank != handover.leader and (newest < 0 or steps[group.rank] < newest)
-        _broadcast(post, group, state, handover.leader, behind)
+        broadcast_state(post, group, state, handover.leader, behind)
     return handover
 
 
@@ -65,7 +65,7 @@ def shared_text(group: Group, text: str, source: int) -> str:
     return content.cpu().numpy().tobytes().decode()
 
 
-def _broadcast(post: Post, group: Group, state: TrainState, source: int, behind: bool) -> None:
+def broadcast_state(post: Post, group: Group, state: TrainState, source: int, behind: bool) -> None:
     """A member that is behind keeps its own state until the new one is whole: the source may die half-way."""
     sending = group.rank == source
     values = json.loads(shared_text(group, json.dumps(state.values()) if sending else "", source))
@@ -79,6 +79,7 @@ def _broadcast(post: Post, group: Group, state: TrainState, source: int, behind:
         elif behind:
             tensor.copy_(buffer)
     if received:
+        state.is_set = False  # until all of it is in
         state.load(received, values)
     elif behind:
         state.load_values(values)

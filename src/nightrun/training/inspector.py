@@ -10,10 +10,11 @@ from nightrun.course import Amendment, Settings
 from nightrun.data.feed import Microbatch
 from nightrun.events.actions import Entry, Regroup
 from nightrun.events.reports import Finding, Phase
-from nightrun.guard.out_of_memory import smaller_microbatch
 from nightrun.guard.votes import checkers, culprits
+from nightrun.training.debts import Debts
 from nightrun.training.digests import as_text, digest
-from nightrun.training.interruption import Interruption
+from nightrun.training.handover import broadcast_state
+from nightrun.training.interruption import Interruption, StopWanted
 from nightrun.training.passes import Passes
 from nightrun.training.state import TrainState
 from nightrun.training.stepper import StepResult
@@ -24,21 +25,15 @@ Votes = list[tuple[int, int]]  # a rank, and the digest that it gave
 class Inspector:
     """Each method returns if all is well, and raises `Interruption` if not. Bits are compared within a fingerprint."""
 
-    def __init__(self, passes: Passes, order: Regroup, fingerprints: Sequence[int]) -> None:
+    def __init__(self, passes: Passes, order: Regroup, fingerprints: Sequence[int], debts: Debts) -> None:
         self._passes, self._group, self._nodes, self._fingerprints = passes, passes.group, order.nodes, fingerprints
-        self._course, self._audit_next = passes.feed.course, False
-
-    def take_over(self, state: TrainState) -> None:
-        """A state that a redo went back to had passed an audit, though it was taken before that was noted."""
-        unknown = self._course.amendments[state.counters.lineage :]
-        if any(each.kind == "redo" and each.seen_at for each in unknown):
-            state.counters.audited_step, self._audit_next = state.step, True
+        self._course, self._debts, self._is_repairing = passes.feed.course, debts, False
+        # A redo is audited as it begins, and where it has caught up, so that no later fault costs those steps again.
+        self._redone_until = {each.seen_at for each in self._course.amendments[-1:] if each.kind == "redo"}
 
     def check_step(self, state: TrainState, result: StepResult, settings: Settings) -> bool:
         """Runs the checks that are due before this step is applied. Returns whether it was audited."""
         tally = result.tally
-        if tally.out_of_memory.any():
-            raise Interruption(smaller_microbatch(state.step, settings.microbatch_size))
         if not settings.guard:
             return False
         self.compare_replicas(state, tally.replicas.tolist(), tally.changed.tolist())
@@ -46,18 +41,28 @@ class Inspector:
         if result.disputed:
             self.confirm(state, replace(result, tally=result.disputed))
         # A node that leaves the group takes with it the chance to test what it computed.
-        parting = state.step + 1 == self._course.latest.total_steps or tally.pauses.any() or tally.stops.any()
-        if not (state.step % every == 0 or parting or self._audit_next):
+        parting = self.is_parting(state, result)
+        redoing = state.step in self._redone_until or self._debts.begins_redo(state)
+        if not (state.step % every == 0 or parting or redoing):
             return False
         self.audit(state, result, state.step // every)
-        self._audit_next = False
         return True
+
+    def is_parting(self, state: TrainState, result: StepResult) -> bool:
+        """Whether the group ends after the step under way."""
+        is_last = state.step + 1 == self._course.latest.total_steps
+        return bool(is_last or result.tally.pauses.any() or result.tally.stops.any())
+
+    def audit_between_steps(self, state: TrainState) -> None:
+        self.cross_check(state)
+        self._debts.settle(state)
 
     def at_end(self, state: TrainState) -> None:
         self.compare_states(state)
 
     def compare_replicas(self, state: TrainState, digests: Sequence[float], changed: Sequence[float]) -> None:
         if ranks := [rank for rank, flag in enumerate(changed) if flag]:
+            self._audit_with_sound_weights(state, ranks)
             # Caught before their gradient was applied, so the other replicas are sound.
             self._accuse(
                 state,
@@ -73,7 +78,18 @@ class Inspector:
                 evidence = self._describe(votes)
                 settled_later = wrong is None and not state.is_sharded  # by the digest of the whole weights
                 suspects = {self._nodes[rank]: as_text(value) for rank, value in votes} if settled_later else {}
-                self._accuse(state, wrong or (), "replicas of the state differ", evidence, redo=True, suspects=suspects)
+                back_to = min(state.counters.audited_step, state.trusted_step)
+                self._accuse(
+                    state, wrong or (), "replicas of the state differ", evidence, back_to=back_to, suspects=suspects
+                )
+
+    def _audit_with_sound_weights(self, state: TrainState, damaged: Sequence[int]) -> None:
+        """These ranks are about to be cordoned. An audit now saves redoing what they have computed."""
+        sound = [rank for rank in range(self._group.size) if rank not in damaged]
+        if sound and not state.is_sharded and not self._is_repairing:
+            self._is_repairing = True
+            broadcast_state(self._passes.post, self._group, state, sound[0], self._group.rank in damaged)
+            self.audit_between_steps(state)
 
     def compare_states(self, state: TrainState) -> None:
         """The optimizer's moments too."""
@@ -89,17 +105,21 @@ class Inspector:
         owned: dict[int, list[int]] = {}
         for index, owner in enumerate(result.owners):
             owned.setdefault(owner, []).append(index)
-        self.compare_states(state)
+        if self._debts.owing_ranks(state) - owned.keys():  # some have no microbatch in this step
+            self.cross_check(state)
+        else:
+            self.compare_states(state)
         self._recompute(state, result, [indices[turn % len(indices)] for indices in owned.values()], turn, audit=True)
+        self._debts.settle(state)
 
     def confirm(self, state: TrainState, result: StepResult) -> None:
         """The whole of a suspect step, so that the data or the optimisation is blamed only if hardware is not."""
         self._recompute(state, result, range(len(result.owners)), state.step, audit=False)
 
     def cross_check(self, state: TrainState) -> None:
-        """One microbatch on every rank, so that no remedy is spent on what a bad node did."""
+        """The same microbatch on every rank. It needs no step under way."""
         self.compare_states(state)
-        microbatches = self._passes.feed.microbatches(state.step + 1)
+        microbatches = self._passes.feed.microbatches(max(1, state.step))
         for fingerprint in dict.fromkeys(self._fingerprints):
             ranks = self._alike(fingerprint)
             tasks = [(0, rank) for rank in ranks]
@@ -125,23 +145,32 @@ class Inspector:
         votes = first + repeated
         wrong, evidence = culprits(votes, self._nodes), f"microbatch {index}: {self._describe(votes)}"
         if wrong is None:
-            self._accuse(state, (), "gradients differ between nodes", evidence, redo=True, needs_referee=True)
+            what = "gradients differ between nodes"
+            self._accuse(state, (), what, evidence, back_to=state.trusted_step, needs_referee=True)
         right = next((value for rank, value in votes if rank not in wrong), None)
         lasting = any(rank in wrong and value != right for rank, value in repeated) and right is not None
         what = "gradients keep coming out wrong" if lasting else "a gradient came out wrong once"
         # A glitch that was caught by its symptom harmed only this step. One that an audit met may be one of many.
-        self._accuse(state, wrong, what, evidence, redo=audit or lasting, lasting=lasting)
+        if not (audit or lasting) and right is not None:
+            self._debts.settle_ranks(state, wrong)  # they have just computed it again, and correctly
+        back_to = state.trusted_step if audit or lasting else None
+        self._accuse(state, wrong, what, evidence, back_to=back_to, lasting=lasting)
 
     def _digests(self, state: TrainState, microbatches: list[Microbatch], tasks: list[tuple[int, int]]) -> list[int]:
         """Each task is a microbatch and the rank that computes it."""
-        table = torch.zeros(len(tasks), dtype=torch.int64)
-        with state.together(lambda *_: None):
-            for place, (index, rank) in enumerate(tasks):
-                if rank == self._group.rank:
-                    table[place] = self._passes.backward(state, microbatches[index], None, digest=True).digest
+        table = torch.zeros(len(tasks) + 1, dtype=torch.int64)
+        try:
+            with state.together(lambda *_: None):
+                for place, (index, rank) in enumerate(tasks):
+                    if rank == self._group.rank:
+                        table[place] = self._passes.backward(state, microbatches[index], None, digest=True).digest
+        except StopWanted:
+            table[-1] = 1  # the others are in the sum, and leave with us after it
         self._passes.post.pulse.enter(Phase.REDUCE)
         digests: list[int] = self._group.sum(table).tolist()
         self._passes.post.pulse.enter(Phase.UPDATE)
+        if digests.pop():
+            raise StopWanted
         return digests
 
     def _alike(self, fingerprint: int) -> list[int]:
@@ -163,17 +192,18 @@ class Inspector:
         what: str,
         evidence: str,
         *,
-        redo: bool = False,
+        back_to: int | None = None,
         lasting: bool = False,
         needs_referee: bool = False,
         suspects: dict[str, str] | None = None,
     ) -> NoReturn:
         nodes = tuple(sorted({self._nodes[rank] for rank in ranks}))
-        audited = state.counters.audited_step
         cause = f"{what} on {', '.join(nodes)}" if nodes else what
-        action = f"went back to step {audited}, the last that passed an audit" if redo else "dropped the result"
+        action, amendment = "dropped the result", None
+        if back_to is not None:
+            action = f"went back to step {back_to}, the last that passed an audit"
+            amendment = Amendment(back_to, kind="redo", seen_at=state.step)
         if needs_referee:
             action = "asked for a third node to decide"
         entry = Entry(state.step + 1, "corruption", nodes[0] if nodes else None, cause, action, "hardware", (evidence,))
-        amendment = Amendment(audited, kind="redo", seen_at=state.step) if redo else None
         raise Interruption(Finding(entry, amendment, nodes, lasting, needs_referee, suspects or {}))

@@ -13,3 +13,7 @@ class Interruption(Exception):
 
 class StopWanted(Exception):
     """The run was asked to stop and may have little time to save, so an evaluation or a wait for data is left."""
+
+
+class OutOfStep(BaseException):
+    """A sharded pass broke off while the other ranks are in its collectives, so the worker must leave the group."""

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+import xxhash
 
 from nightrun.config import Config, chosen
 from nightrun.config.activations import recomputes_blocks
@@ -55,6 +56,12 @@ def _processor() -> str:
     with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         maker = next(line.partition(":")[2].strip() for line in lines if line.startswith("vendor_id"))
     return " ".join(filter(None, (maker, platform.machine(), torch.backends.cpu.get_cpu_capability())))
+
+
+def machine(device: torch.device) -> int:
+    """A number that changes with the hardware in this device's place, and with a reboot, which may cure a fault."""
+    gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
+    return xxhash.xxh32_intdigest(f"{Path('/proc/sys/kernel/random/boot_id').read_text()}{gpu}".encode())
 
 
 def fingerprint(config: Config, device: torch.device) -> dict[str, str]:

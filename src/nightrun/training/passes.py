@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
+    signs = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory", "std::bad_alloc", "MemoryError")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
@@ -43,12 +43,12 @@ class Passes:
         self._end_id: int = next(iter(post.seat.welcome.job["corpus"]["sources"].values()))["end_id"]
 
     def backward(self, state: TrainState, microbatch: Microbatch, add: Take | None, *, digest: bool) -> Pass:
-        """A pure function of the weights and the microbatch. Its gradients go to `add`."""
+        """A pure function of the weights and the microbatch. Its gradients go to `add`; an audit has none."""
         device, step = self.group.device, state.step + 1
         compiles = (device.type == "cuda" or self.config.train.compile) and microbatch.size not in self._compiled
         self.post.pulse.enter(Phase.WARMUP if compiles else Phase.COMPUTE, step)
         weights = list(state.weights.values())
-        self.saboteur.strike("compute", step, self.group, weights)
+        self.saboteur.strike("compute" if add else "audit", step, self.group, weights)
         self.post.check()
         if self.config.model.dropout or self.config.model.source:  # which may draw numbers for anything
             on_gpu = device.type == "cuda"
@@ -63,7 +63,7 @@ class Passes:
             if loss.is_mean:
                 for gradient in gradients:
                     gradient.mul_(loss.targets / self.config.tokens_per_step)
-            self.saboteur.spoil(gradients, step, self.group)
+            self.saboteur.spoil(gradients, step, self.group, in_audit=add is None)
             if digest:
                 digests.append(digest_in_order(gradients))
             if add:

@@ -25,6 +25,7 @@ from nightrun.events.reports import Phase, StepDone, finite_or_none
 from nightrun.guard import remedies
 from nightrun.training import early_signs, numerics
 from nightrun.training.custody import Custody
+from nightrun.training.debts import Debts
 from nightrun.training.digests import as_text
 from nightrun.training.evaluator import Evaluator, Subject
 from nightrun.training.faults import Saboteur
@@ -55,6 +56,7 @@ class Kit:
     evaluator: Evaluator
     peak_flops: float
     reports: deque[StepDone] = field(default_factory=lambda: deque(maxlen=4096))  # in case the leader dies
+    short_at: int | None = None  # the last step at which an allocation failed
 
 
 class Shift:
@@ -65,10 +67,12 @@ class Shift:
         self._last_step = kit.replay_until or self._course.latest.total_steps
         self._fingerprint = numerics.fingerprint(kit.config, group.device)
         mine = xxhash.xxh32_intdigest(json.dumps(self._fingerprint).encode())
-        self._fingerprints = [row[0] for row in group.gather([mine])]
+        rows = group.gather([mine, numerics.machine(group.device)])
+        self._fingerprints, machines = [row[0] for row in rows], [row[1] for row in rows]
         feed = Feed(kit.config, kit.corpus, self._course, kit.reader)
         self._passes = Passes(kit.config, kit.post, group, feed, kit.saboteur)
-        self._inspector = Inspector(self._passes, order, self._fingerprints)
+        self._debts = Debts(kit.post, group, order, machines, kit.custody)
+        self._inspector = Inspector(self._passes, order, self._fingerprints, self._debts)
         self._guard = Guard(self._passes, self._inspector)
         self._evaluates = order.evaluates and kit.replay_until is None
         self._schedule = kit.evaluator.agree_on_schedule(self._passes)
@@ -79,8 +83,8 @@ class Shift:
         self._stepper = Stepper(self._passes, order.shares, kit.clock, self._state)
 
     def run(self) -> None:
-        self._report_for_duty()
         try:
+            self._report_for_duty()
             if self._order.stop:
                 self._stop()
             elif self._train():
@@ -114,7 +118,7 @@ class Shift:
 
     def _report_for_duty(self) -> None:
         kit, state, course, handover = self._kit, self._state, self._course, self._handover
-        self._inspector.take_over(state)
+        self._debts.take_over(state, handover.leader, replays=kit.replay_until is not None)
         kept = [each for each in kit.reports if each.record.step <= state.step]
         kit.reports.clear()
         kit.reports.extend(each for each in kept if course.holds(each.record.step, each.record.lineage))
@@ -125,8 +129,19 @@ class Shift:
             for report in kit.reports:
                 if report.record.step > self._order.reported_step:
                     self._post.send(replace(report, generation=self._order.generation, paces=()))
+        if not self._order.stop:  # which has little time, and saves the debts for whoever resumes
+            self._debts.redo_if_void(state)
+            if self._order.audit and state.counters.audited_step < state.step and self._is_guarded():
+                self._inspector.audit_between_steps(state)
         if kit.custody.saves:
             kit.custody.saver.take_over(self._order, state, handover.origin)
+
+    def _is_guarded(self) -> bool:
+        return self._course.settings_after(self._state.step).guard
+
+    def _audit_if_owed(self) -> None:
+        if self._debts.is_owed_by_members(self._state):
+            self._inspector.audit_between_steps(self._state)
 
     def _apply(self, result: StepResult, settings: Settings, verdict: Verdict, began: float) -> StepDone:
         """The only place where the state changes. A whole state is never cut short in it; a shard is then void."""
@@ -134,8 +149,10 @@ class Shift:
         lr = learning_rate(settings, state.step + 1)
         measure = (self._leads or state.is_sharded) and (state.step + 1) % early_signs.EVERY == 0
         changes = update(state, result, settings, lr, measure=measure) if verdict.accept else []
-        if verdict.audited:
-            counters.audited_step = state.step
+        if not settings.guard:
+            counters.audited_step, counters.unaudited = state.step + 1, {}
+        elif not (verdict.audited and self._inspector.is_parting(state, result)):
+            self._debts.add_step(state, range(self._group.size) if state.is_sharded else set(result.owners))
         counters.step += 1
         counters.lineage = self._course.lineage
         (counters.exponents, counters.narrow), counters.detector = result.scales, verdict.detector
@@ -168,11 +185,15 @@ class Shift:
         kit.reports.append(replace(report, paces=(), layers={}))
         if self._leads:
             self._post.send(report)
+        self._debts.report(state)
         kit.custody.after_step(settings, parting=parting)
         kit.evaluator.spending.add_step(report.record.seconds)
         if not (steps_left := self._last_step - state.step):
             return
         due, on_spare = self._evaluates and every is not None and state.step % every == 0, kit.config.eval.on_spare
+        saves = kit.config.checkpoint.every
+        if (due and on_spare) or (saves.unit == "steps" and state.step % saves.value == 0):
+            self._audit_if_owed()  # so that the checkpoint is good on any nodes
         if kit.custody.saves:
             kit.custody.saver.save_if_due(state, wanted=due and on_spare)
         if due and not on_spare and kit.evaluator.is_affordable(self._passes, steps_left):
@@ -204,6 +225,11 @@ class Shift:
 
     def _finish(self) -> None:
         state = self._state
+        if self._kit.replay_until is None:
+            self._audit_if_owed()
+            if state.counters.unaudited:
+                self._debts.report(state, at_end=True)
+                return
         self._post.pulse.enter(Phase.EVAL)
         sha256 = state.weights_sha256()
         if self._kit.replay_until is None:

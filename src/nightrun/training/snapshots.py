@@ -23,6 +23,11 @@ class _Snapshot(NamedTuple):
     digest: int
 
 
+def has_room_for(state: TrainState) -> bool:
+    """Whether host memory can easily take one more copy of what this worker holds."""
+    return bool(psutil.virtual_memory().available > _ROOM * sum(tensor.nbytes for tensor in state.tensors().values()))
+
+
 class Snapshots:
     def __init__(self) -> None:
         self._kept: list[_Snapshot] = []  # oldest first
@@ -33,10 +38,15 @@ class Snapshots:
         self._kept = [each for each in earlier if each.step in wanted]
         del earlier
         tensors = state.tensors()
-        if psutil.virtual_memory().available > _ROOM * sum(tensor.nbytes for tensor in tensors.values()):
+        if has_room_for(state):
             copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             snapshot = _Snapshot(state.step, state.counters.lineage, copies, state.values(), digest(tensors.values()))
             self._kept.append(snapshot)
+
+    def update_values(self, state: TrainState) -> None:
+        """An audit has changed the ledger of the present state, of which there may be a snapshot."""
+        if self._kept and self._kept[-1][:2] == (state.step, state.counters.lineage):
+            self._kept[-1] = self._kept[-1]._replace(values=state.values())
 
     def restore(self, state: TrainState, course: Course, *, not_before: int) -> bool:
         for snapshot in reversed(self._kept):

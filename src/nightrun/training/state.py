@@ -16,7 +16,9 @@ from nightrun.cluster.collectives import Group
 from nightrun.config import Config, chosen
 from nightrun.config.activations import recomputes_blocks
 from nightrun.config.schema import TrainConfig
+from nightrun.events.reports import Debt
 from nightrun.guard.detector import Detector
+from nightrun.guard.ledger import UNRECORDED, last_trusted_step
 from nightrun.inference.tuning.blueprint import Blueprint, Trainable
 from nightrun.model import MPT, ModelSpec
 from nightrun.model.starting_weights import starting_weight
@@ -37,7 +39,8 @@ class Counters:
     exponents: list[int] = field(default_factory=list)  # each gradient's fixed-point scale; empty until known
     narrow: list[int] = field(default_factory=list)  # the gradients that are summed in 32 bits
     digest: int = 0  # of the weights, as the last update left them
-    audited_step: int = 0
+    audited_step: int = 0  # at which the replicas' whole states were last found equal
+    unaudited: dict[str, Debt] = field(default_factory=dict)  # the ledger; see guard/ledger.py
     detector: Detector = field(default_factory=Detector)
 
 
@@ -98,11 +101,16 @@ class TrainState:
         return self.counters.step
 
     @property
+    def trusted_step(self) -> int:
+        """Every gradient up to this step came from a device that has passed an audit since."""
+        return last_trusted_step(self.counters.unaudited, self.step)
+
+    @property
     def safe_step(self) -> int:
         """The guard will never have to go back further than this."""
-        if not self.counters.detector.window:
-            return self.step
-        return min(self.counters.audited_step, self.counters.detector.safe_step(self.step))
+        detector = self.counters.detector
+        before_onset = detector.safe_step(self.step) if detector.window else self.step
+        return min(self.counters.audited_step, self.trusted_step, before_onset)
 
     def is_intact(self) -> bool:
         return self.is_set and self.own_digest() == self.sealed_digest
@@ -195,6 +203,8 @@ class TrainState:
         """The last part of loading a state, after its tensors."""
         self.read_frozen()
         self.counters = _COUNTERS.validate_python(values)
+        if "unaudited" not in values and self.counters.audited_step < self.step:
+            self.counters.unaudited = {UNRECORDED: Debt(self.counters.audited_step)}
         self.is_set = True
 
     def load(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:

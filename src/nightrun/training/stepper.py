@@ -19,7 +19,7 @@ from nightrun.training.gradient_sum import Scales, scale_
 from nightrun.training.interruption import StopWanted
 from nightrun.training.optimizers import MUON, look_ahead
 from nightrun.training.pace import PaceClock
-from nightrun.training.passes import Passes, is_out_of_memory
+from nightrun.training.passes import Passes
 from nightrun.training.state import TrainState
 from nightrun.training.storage_wait import read_or_stop
 
@@ -28,13 +28,13 @@ class Tally:
     """The small numbers of a step. Each has one writer and zeros elsewhere, so their sum is exact, floats too."""
 
     def __init__(self, microbatches: int, ranks: int, tensors: int) -> None:
-        self._cells = np.zeros(4 * microbatches + (7 + tensors) * ranks)
+        self._cells = np.zeros(4 * microbatches + (6 + tensors) * ranks)
         by_microbatch, by_rank = self._cells[: 4 * microbatches], self._cells[4 * microbatches :].reshape(-1, ranks)
         self.losses, self.targets, self.largest_logits, self.digests = by_microbatch.reshape(4, -1)
-        self.paces, self.pauses, self.stops, self.out_of_memory = by_rank[:4]
-        self.replicas, self.changed = by_rank[4:6]  # each rank's digest of its weights; whether they moved at rest
-        self.gave_way = by_rank[6]  # to a stop, while it waited for its data
-        self.peaks = by_rank[7:]
+        self.paces, self.pauses, self.stops = by_rank[:3]
+        self.replicas, self.changed = by_rank[3:5]  # each rank's digest of its weights; whether they moved at rest
+        self.gave_way = by_rank[5]  # to a stop, while it waited for its data
+        self.peaks = by_rank[6:]
 
     def share(self, group: Group) -> None:
         bits = torch.from_numpy(self._cells.view(np.int64))
@@ -76,7 +76,7 @@ class Stepper:
             tries.append(tally := self._attempt(state, microbatches, ranks, scales, settings.guard))
             peaks = tally.peaks.max(axis=1).tolist()
             sums, powers, norms = self._sum.read()
-            sound = all(map(math.isfinite, peaks)) and not tally.out_of_memory.any()
+            sound = all(map(math.isfinite, peaks))
             better = self._sum.better_scales(peaks, norms, len(microbatches)) if sound else None
             if better is None or (settings.guard and tally.changed.any()):
                 break
@@ -137,18 +137,12 @@ class Stepper:
         self, state: TrainState, mine: dict[int, Microbatch], tally: Tally, guard: bool, exchange: Exchange
     ) -> None:
         rank, began = self._passes.group.rank, self._clock.now()
-        try:
-            for index, microbatch in mine.items():
-                # A shard's sum also grows in the passes of other ranks, which may have more of them.
-                is_last = index == next(reversed(mine)) and not state.is_sharded
-                add = exchange.add_last if is_last else self._sum.add
-                figures = self._passes.backward(state, microbatch, add, digest=guard)
-                tally.digests[index], tally.losses[index], tally.targets[index], tally.largest_logits[index] = figures
-        except (RuntimeError, MemoryError) as error:
-            if state.is_sharded or not is_out_of_memory(error):  # other ranks are in the middle of its pass
-                raise
-            print(f"out of memory at step {state.step + 1}: {str(error)[:300]}")
-            tally.out_of_memory[rank] = True
+        for index, microbatch in mine.items():
+            # A shard's sum also grows in the passes of other ranks, which may have more of them.
+            is_last = index == next(reversed(mine)) and not state.is_sharded
+            add = exchange.add_last if is_last else self._sum.add
+            figures = self._passes.backward(state, microbatch, add, digest=guard)
+            tally.digests[index], tally.losses[index], tally.targets[index], tally.largest_logits[index] = figures
         tally.paces[rank] = (self._clock.now() - began) / sum(microbatch.size for microbatch in mine.values())
 
 
@@ -156,6 +150,7 @@ class Stepper:
 def update(state: TrainState, result: StepResult, settings: Settings, lr: float, *, measure: bool) -> list[float]:
     """Apply the step. With `measure`, returns the norm of each tensor's change."""
     clip = min(1.0, settings.clip / (result.grad_norm + 1e-6)) if settings.clip else 1.0
+    state.is_set = False  # if an allocation fails half-way, nobody goes on from what is left
     state.counters.updates += 1
     gradients, changes = dict(zip(state.weights, result.gradients, strict=True)), []
     for gradient, power in zip(result.gradients, result.powers, strict=True):
@@ -169,4 +164,5 @@ def update(state: TrainState, result: StepResult, settings: Settings, lr: float,
             changes.append(torch.linalg.vector_norm(before.sub_(weight)))
     norms = state.whole_norms(torch.stack(changes)).tolist() if changes else []
     state.seal()
+    state.is_set = True
     return norms

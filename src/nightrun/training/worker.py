@@ -1,7 +1,8 @@
 """A worker process: it stands by, serves each group that it is called to, and keeps its state between them."""
 
+import gc
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +16,16 @@ from nightrun.data import Corpus
 from nightrun.data.shard_reader import ShardReader
 from nightrun.errors import NightrunError
 from nightrun.events.actions import Evaluate, Regroup
-from nightrun.events.reports import Fatal, GroupBroken, Phase, Ready
+from nightrun.events.reports import Fatal, GroupBroken, OutOfMemory, Phase, Ready
 from nightrun.rundir import RunDir
 from nightrun.training import numerics
 from nightrun.training.custody import Custody, WholeCustody
 from nightrun.training.evaluator import Evaluator
 from nightrun.training.faults import Saboteur
 from nightrun.training.idle_work import evaluate_checkpoint
+from nightrun.training.interruption import OutOfStep
 from nightrun.training.pace import PaceClock
+from nightrun.training.passes import is_out_of_memory
 from nightrun.training.peak import peak_flops
 from nightrun.training.shift import Kit, Shift
 from nightrun.training.storage_wait import wait_for_storage
@@ -66,8 +69,33 @@ def main(post: Post) -> None:
 
 
 def _serve(kit: Kit, order: Regroup, device: torch.device) -> None:
+    """Wherever an allocation fails, the worker leaves the group as after any other fault, and the policy decides."""
     post, rank, size = kit.post, order.members.index(kit.post.seat.name), len(order.members)
     post.pulse.enter(Phase.JOIN, timed=False)
-    kit.saboteur.strike_rank("join", order.reported_step + 1, rank, size)
-    with closing(Group(post, topic_of(order), rank, size, device)) as group:
-        Shift(kit, order, group).run()
+    kit.saboteur.course = post.course
+    with ExitStack() as stack:
+        try:
+            kit.saboteur.strike_rank("join", order.reported_step + 1, rank, size)
+            group = stack.enter_context(closing(Group(post, topic_of(order), rank, size, device)))
+            Shift(kit, order, group).run()
+            return
+        except (RuntimeError, MemoryError, GroupError, OutOfStep) as error:
+            if not is_out_of_memory(error):
+                raise
+            failure = f"{type(error).__name__}: {error}".partition("\n")[0][:500]
+        _report_shortage(kit, order, failure)  # before the others see the group break, and suspect the network
+    post.pulse.enter(Phase.LOAD, timed=False)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _report_shortage(kit: Kit, order: Regroup, failure: str) -> None:
+    state = kit.custody.state
+    step = (state.step or order.reported_step) + 1  # a new worker may have failed before it had a state
+    print(f"out of memory at step {step}: {failure}")
+    repeats, kit.short_at = step == kit.short_at, step
+    if repeats and len(order.members) == 1 and state.step and state.is_intact():
+        # This process is about to be replaced, and may hold the only copy of the state.
+        with suppress(RuntimeError, MemoryError, NightrunError):
+            kit.custody.saver.save_and_wait(state)
+    kit.post.send(OutOfMemory(kit.post.seat.name, order.generation, step, failure))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,9 @@ from nightrun.course import Course
 from nightrun.training.digests import digest
 from nightrun.training.sharding.layout import Shard
 from nightrun.training.sharding.state import ShardedState
+from nightrun.training.snapshots import has_room_for
 
-MOST = 8  # more gather only while one recovery after another is cut short
+MOST = 10  # more gather only while one recovery after another is cut short
 
 
 class Version(NamedTuple):
@@ -74,6 +75,16 @@ def _exchange(state: ShardedState, guardians: list[int]) -> Copy:
 class Copies:
     def __init__(self) -> None:
         self.kept: list[Copy] = []
+        self._audited: list[Copy] = []  # of the last state that passed an audit, for a redo
+        self._renewed_at = -1  # a step
+
+    def keep_as_audited(self, state: ShardedState) -> None:
+        """A collective. Without room for these copies, a redo starts from a checkpoint."""
+        self._audited = []
+        if self._renewed_at != state.step:
+            self.renew(state)
+        self.kept = [replace(copy, values=state.values()) for copy in self.kept]
+        self._audited = list(self.kept) if has_room_for(state) else []
 
     def renew(self, state: ShardedState) -> None:
         """A collective. The old copies go only once every shard is both live and with its guardian."""
@@ -81,7 +92,7 @@ class Copies:
         guarded = [_exchange(state, guardians)] if guardians else []
         self.kept += guarded
         self.drop(state)
-        self.kept = [*guarded, copy_of(state)]
+        self.kept, self._renewed_at = [*guarded, copy_of(state)], state.step
 
     def drop(self, state: ShardedState) -> None:
         """A collective, as another rank may still need them until it has come this far."""
@@ -91,7 +102,7 @@ class Copies:
 
     def take_stock(self, state: ShardedState, course: Course) -> None:
         """Adds the live state, and drops what is damaged or has been voided."""
-        copies = [*self.kept, copy_of(state)] if state.is_intact() else self.kept
+        copies = [*self._audited, *self.kept, *([copy_of(state)] if state.is_intact() else [])]
         usable = {
             (copy.version, copy.shard): copy
             for copy in copies

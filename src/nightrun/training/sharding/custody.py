@@ -47,3 +47,8 @@ class ShardedCustody:
         if parting or (every and self.state.step % every.value == 0):
             self._post.pulse.enter(Phase.SAVE)
             self._copies.renew(self.state)
+
+    def after_audit(self) -> None:
+        if self._config.train.copy_every and not self.state.counters.unaudited:
+            self._post.pulse.enter(Phase.SAVE)
+            self._copies.keep_as_audited(self.state)

@@ -17,14 +17,11 @@ from nightrun.cluster.post import Superseded
 from nightrun.inference.tuning.blueprint import Trainable
 from nightrun.model import MPT
 from nightrun.training.backward import Take
+from nightrun.training.interruption import OutOfStep
 from nightrun.training.sharding.gathering import gather_rounded, unrounded_columns
 from nightrun.training.sharding.mesh import Mesh
 
 _BACKEND = "nightrun"
-
-
-class OutOfStep(BaseException):
-    """A pass broke off while the other ranks are in its collectives. Nothing may catch it: the worker must end."""
 
 
 class _Collective:
