@@ -230,3 +230,39 @@ def test_other_kinds_of_model_are_refused(tmp_path, config, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=cause):
         nightrun.load(tmp_path)
+
+
+def test_a_step_or_the_best_of_a_run_is_loaded_pinned_and_exported_by_name(tmp_path, capsys):
+    from nightrun.config.load import config_from
+    from nightrun.export import export_gguf
+    from nightrun.inference.adapters.location import find_base, public_name
+    from nightrun.launch.starting_model import find_starting_model
+
+    run = tmp_path / "me@night"
+    for step in (1, 2, 3):
+        save_run(run, random_model(seed=step), step=step)
+    (run / "validation.jsonl").write_text('{"step": 2, "loss": 1.0}\n{"step": 3, "loss": 2.0}\n')
+    for suffix, step in (("", 3), ("@1", 1), ("@best", 2)):
+        assert torch.equal(nightrun.load(f"{run}{suffix}")(IDS), random_model(seed=step)(IDS))
+    assert "@best is step 2" in capsys.readouterr().err
+    with pytest.raises(InputError, match="has steps 1, 2, 3"):
+        nightrun.load(f"{run}@4")
+    assert export_gguf(f"{run}@1", tmp_path, check=False).path.name == "me@night@1-fp32.gguf"
+    (adapter := tmp_path / "adapter").mkdir()
+    assert find_base(public_name(f"{run}@1", adapter), str(adapter)) == f"{run}@1"
+
+    def pinned(**base):
+        model = {"from": f"{run}@best", **base}
+        config = config_from({"run_dir": str(tmp_path / "new"), "model": model, "data": {"sources": {"a": "a.txt"}}})
+        return find_starting_model(config, None, str(tmp_path / "cache")).origin
+
+    with pytest.MonkeyPatch.context() as patch:  # the pinner in this process, which has torch imported
+        from nightrun.inference.tuning.pin import outcome_of
+
+        patch.setattr("nightrun.launch.starting_model._run_pinner", outcome_of)
+        first = pinned()
+        with (run / "validation.jsonl").open("a") as file:
+            file.write('{"step": 1, "loss": 0.5}\n')
+        assert (first.step, pinned().step) == (2, 1)
+        shutil.rmtree(tmp_path / "cache")
+        assert pinned(base=first.model_dump()).digest == first.digest

@@ -24,7 +24,7 @@ def split_name(name: str) -> tuple[str, Which]:
     run, _, which = name.rstrip("/").rpartition("@")
     if not run or "/" in which or os.path.exists(name) or not os.path.isdir(run):
         return name, None
-    if not os.path.isfile(os.path.join(run, "run.json")):
+    if not any(os.path.exists(os.path.join(run, own)) for own in ("run.json", "checkpoints")):
         raise InputError(f"There is no folder {name}, and {run} is no run directory, so it has no checkpoints to name.")
     if which.lower() == "best":
         return run, "best"

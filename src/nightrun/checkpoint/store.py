@@ -191,14 +191,16 @@ class CheckpointStore:
         try:
             if not _has_every_file(arriving):
                 raise FileNotFoundError(errno.ENOENT, "some of its files were deleted")
-            self._make_way(self.at(version.step), version, course)
+            self.make_way(version, course)
             arriving.folder.rename(self.at(version.step).folder)
         finally:
             self.discard(arriving.folder)
         sync(self.root)
         self._request.unlink(missing_ok=True)
 
-    def _make_way(self, present: Checkpoint, successor: Version, course: Course) -> None:
+    def make_way(self, successor: Version, course: Course) -> None:
+        """Frees the folder of its step. A finished model that is there moves aside."""
+        present = self.at(successor.step)
         version = present.version(course)
         if version != successor and course_when_final(course, version) and present.folder.exists():
             present.folder.rename(self.root / f"finished-{present.folder.name}-{uuid.uuid4().hex[:6]}")

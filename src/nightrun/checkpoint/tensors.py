@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from nightrun.checkpoint.selection import Selection
 from nightrun.checkpoint.store import FORMAT, CheckpointStore, seal
-from nightrun.course import Course
-from nightrun.errors import InputError, RunFailed
+from nightrun.errors import NightrunError, RunFailed
 from nightrun.files import read_versioned, write_versioned
 
 STATE = "state.json"
@@ -101,23 +102,20 @@ def read_weights(folder: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]
 
 @dataclass(frozen=True)
 class SavedModel:
-    step: int
+    selection: Selection
     spec: dict[str, Any]
     weights: dict[str, torch.Tensor]
-    skipped: list[str]  # what is wrong with each newer checkpoint
 
 
-def read_newest_weights(checkpoints: Path, course: Course) -> SavedModel:
+def read_selected_weights(checkpoints: Path, select: Callable[[], Selection]) -> SavedModel:
     store = CheckpointStore(checkpoints)
     while True:
-        listed = store.newest_first()
+        listed = store.everything()
         try:
-            checkpoint, damaged = store.newest_whole(course)
-            if checkpoint is None:
-                raise InputError(f"{checkpoints} holds no checkpoint yet. Wait for the first, or stop the run to save.")
-            weights, state = read_weights(checkpoint.folder)
-        except (OSError, RunFailed):
-            if store.newest_first() == listed:
+            selection = select()
+            weights, state = read_weights(selection.checkpoint.folder)
+        except (OSError, NightrunError):
+            if store.everything() == listed:
                 raise
             continue  # the run is live, and retention took the checkpoint from under us
-        return SavedModel(checkpoint.step, state["spec"], weights, list(damaged.values()))
+        return SavedModel(selection, state["spec"], weights)

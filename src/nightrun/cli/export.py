@@ -27,7 +27,7 @@ class Dtype(StrEnum):
 
 def export(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run directory, a model's folder or a Hugging Face name.")
+        str, typer.Argument(metavar="RUN", help="A run directory, RUN@STEP, RUN@best, a folder or a Hugging Face name.")
     ],
     out: Annotated[
         Path, typer.Argument(metavar="OUT", help="A new or empty folder, or for gguf a file. May be an earlier export.")
@@ -51,7 +51,7 @@ def export(
 ) -> None:
     """Export a model for transformers or llama.cpp.
 
-    It writes a run's newest weights, its tokenizer and its chat template.
+    It writes a run's newest weights or those of RUN@STEP, its tokenizer and its chat template.
     """
     from nightrun.export import export_gguf, export_huggingface
 

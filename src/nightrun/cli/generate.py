@@ -23,7 +23,7 @@ class Device(StrEnum):
 
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run directory, an exported folder or a Hugging Face name.")
+    str, typer.Argument(metavar="MODEL", help="A run directory, RUN@STEP, RUN@best, a folder or a Hugging Face name.")
 ]
 MaxNewTokens = Annotated[int, typer.Option(min=0, help="Stop after this many tokens.")]
 TopK = Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")]

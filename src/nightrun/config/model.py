@@ -72,8 +72,8 @@ class BaseConfig(Section):
 
 class ModelConfig(Section):
     source: Text | None = Field(default=None, alias="from")
-    """The model to start from: a run directory, an MPT or Hugging Face folder, or a Hugging Face name. It sets the
-    shape, the tokenizer and fine-tuning's defaults. Its weights are copied into the run."""
+    """The model to start from: a run directory, `RUN@STEP` or `RUN@best`, an MPT or Hugging Face folder, or a Hugging
+    Face name. It sets the shape, the tokenizer and fine-tuning's defaults. Its weights are copied into the run."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model of `from`, if transformers does not have its architecture."""
     lora: LoraConfig | None = None

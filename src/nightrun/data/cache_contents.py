@@ -25,7 +25,7 @@ _KINDS = [
     ("tokens", rf"{_HASH}(\.{_HASH})?\.work", "unfinished"),
     ("tokens", rf"{_HASH}\.(content|lock)", "note"),
     ("streamed/shards", rf"{_HASH}-\d+-\d+\.(tokens|edges)(\.[0-9a-f]+)?(\.part)?", "streamed"),
-    ("streamed", rf"{_HASH}\.(catalog|start|labels)", "streamed"),
+    ("streamed", rf"{_HASH}\.(catalog|start|labels|sums)", "streamed"),
     ("models", "[0-9a-f]{12}", "model"),
     ("models", r"\.draft-[0-9a-f]{12}", "unfinished"),
     ("models", rf"{_HASH}\.json", "note"),

@@ -1,5 +1,6 @@
 """What a run's files say of the weights at one step."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from nightrun.course import Course, Settings
 from nightrun.data.draws import Draws
+from nightrun.inference.sources import Source, run_of
 from nightrun.rundir import RunDir
 from nightrun.rundir.journal import outages, read_journal
 from nightrun.rundir.status import last_written_status
@@ -37,18 +39,18 @@ class History:
         return self.step * self.batch_size * self.seq_len
 
 
-def read_history(name: str, step: int | None) -> History | None:
+def read_history(source: Source) -> History | None:
     """None unless the model is a run whose record has its config."""
-    if step is None:
+    if source.selection is None:
         return None
-    run = RunDir(Path(name))
+    run, step, course = run_of(source.name), source.selection.checkpoint.step, source.selection.course
     record = run.read_record()
     if not record.config:
         return None
-    course, status = record.course, last_written_status(run)
+    status, is_left = last_written_status(run), source.selection.checkpoint.is_abandoned(record.course)
     seq_len, batch_size = record.config["data"]["seq_len"], record.config["train"]["batch_size"]
     drawn = Draws(course, batch_size).in_steps(1, step) if step else Counter()
-    entries = list(read_journal(run.logbook))
+    entries = _logbook_until(run, course, step)
     steps_lost: Counter[str] = Counter()
     for entry in outages(entries):
         steps_lost[entry["kind"]] += entry.get("steps_lost") or 0
@@ -65,8 +67,26 @@ def read_history(name: str, step: int | None) -> History | None:
         _latest(run.evals, course, step),
         Counter(entry["kind"] for entry in entries),
         steps_lost,
-        status.weights_sha256 if status.step == step else None,
+        status.weights_sha256 if status.step == step and not is_left else None,
     )
+
+
+def _logbook_until(run: RunDir, course: Course, step: int) -> list[Line]:
+    """By time, as trouble at a later step is part of this one's past if the run went back from it."""
+    reached = went_on = None
+    for line in read_journal(run.metrics):
+        if line["step"] == step and course.holds(step, line.get("lineage", 1)):
+            reached, went_on = line.get("time"), None
+        elif reached and not went_on:
+            went_on = line.get("time")
+
+    def is_past(entry: Line) -> bool:
+        if not (reached and "time" in entry):
+            return bool(entry["step"] <= step)
+        is_later = entry["step"] > step or entry["kind"] == "config_changed" or entry["time"] > (went_on or math.inf)
+        return entry["time"] <= reached or not is_later
+
+    return list(filter(is_past, read_journal(run.logbook)))
 
 
 def _latest(journal: Path, course: Course, step: int) -> Line | None:

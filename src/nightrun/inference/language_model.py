@@ -18,7 +18,10 @@ from nightrun.inference.writer import Writer, unknown_token
 
 
 def load(model: str | Path) -> "LanguageModel":
-    """Load a run directory (its newest whole checkpoint), a model folder or a Hugging Face name, in fp32 on the CPU."""
+    """Load a run directory, a model folder or a Hugging Face name, in fp32 on the CPU.
+
+    A run gives its newest whole checkpoint. `RUN@2000` gives that step, and `RUN@best` the lowest validation loss.
+    """
     return LanguageModel(read_source(model))
 
 

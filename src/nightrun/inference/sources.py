@@ -3,12 +3,14 @@
 import os
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from nightrun.checkpoint.base_model import FACTS
-from nightrun.checkpoint.tensors import read_newest_weights
+from nightrun.checkpoint.selection import Selection, select, split_name
+from nightrun.checkpoint.tensors import read_selected_weights
 from nightrun.config.model import BaseConfig, ModelConfig
 from nightrun.data import Tokenizer, load_tokenizer
 from nightrun.data.tokenizer_files import tokenizer_of_model
@@ -30,6 +32,7 @@ from nightrun.inference.tuning.blueprint import Blueprint, network_of, predictor
 from nightrun.inference.tuning.lora import ADAPTER_CONFIG, Adapter, merge_adapters
 from nightrun.model import MPT, ModelSpec
 from nightrun.rundir import RunDir
+from nightrun.rundir.journal import read_journal
 
 TRUST_VARIABLE = "NIGHTRUN_TRUST_REMOTE_CODE"
 
@@ -40,13 +43,17 @@ class Source:
     predictor: Predictor
     """Its module is MPT or a model of transformers, with any adapter merged."""
     tokenizer: Tokenizer | None
-    step: int | None = None
-    """For a run, the step of the checkpoint that was read."""
+    selection: Selection | None = None
+    """For a run, the checkpoint that was read."""
     adapter: Adapter | None = None
+
+    @property
+    def step(self) -> int | None:
+        return self.selection.checkpoint.step if self.selection else None
 
 
 def read_source(model: str | Path, *, trust_remote_code: bool = False) -> Source:
-    """A run, a model's folder, a Hugging Face name, or a peft adapter, in fp32 on the CPU.
+    """A run or `RUN@STEP`, a model's folder, a Hugging Face name, or a peft adapter, in fp32 on the CPU.
 
     To write a tuned run merged, save `predictor.module`: it is a plain `MPT` or a plain model of transformers, with
     `save_pretrained`, and LoRA's adapters are already folded in. To write it as a peft adapter, call
@@ -75,17 +82,30 @@ def read_source(model: str | Path, *, trust_remote_code: bool = False) -> Source
 def check_exists(model: str) -> None:
     """Without reading the weights."""
     name = os.path.expanduser(model)
-    if not (is_run(name) or os.path.isfile(os.path.join(name, FACTS)) or is_adapter(name)):
+    if split_name(name)[1] is not None:
+        _select(name)
+    elif not (is_run(name) or os.path.isfile(os.path.join(name, FACTS)) or is_adapter(name)):
         _files_and_config(name)
 
 
 def is_run(name: str) -> bool:
-    return os.path.isdir(name) and RunDir.holds_run(Path(name))
+    """Whether it names a run, or one of its checkpoints."""
+    folder = split_name(name)[0]
+    return os.path.isdir(folder) and RunDir.holds_run(Path(folder))
+
+
+def run_of(name: str) -> RunDir:
+    return RunDir.open(split_name(name)[0])
+
+
+def _select(name: str) -> Selection:
+    run, (folder, which) = run_of(name), split_name(name)
+    return select(folder, run.checkpoints, run.read_trained_record().course, which, read_journal(run.validation))
 
 
 def is_adapter(name: str) -> bool:
     """Whether it has an adapter's config. Trainers often leave the model's config.json beside that."""
-    return _files_of(name).find(ADAPTER_CONFIG) is not None
+    return split_name(name)[1] is None and _files_of(name).find(ADAPTER_CONFIG) is not None
 
 
 def _needs_own_code(config: dict[str, Any]) -> bool:
@@ -109,24 +129,24 @@ def _files_and_config(name: str) -> tuple[ModelFiles, dict[str, Any]]:
 
 
 def _read_run(name: str, trusted: bool) -> Source:
-    run = RunDir.open(Path(name))
+    run = run_of(name)
     record = run.read_trained_record()
-    saved = read_newest_weights(run.checkpoints, record.course)
-    for message in saved.skipped:
-        print(message, file=sys.stderr)
+    saved = read_selected_weights(run.checkpoints, partial(_select, name))
+    for note in saved.selection.notes:
+        print(note, file=sys.stderr)
     tokenizer = load_tokenizer(str(run.tokenizer), as_written=True)
     section = ModelConfig.model_validate(record.config.get("model"))
     if section.base is None or (saved.spec and not section.lora):  # the checkpoint has all of an MPT
         mpt = MPT.from_weights(ModelSpec(**saved.spec), saved.weights)
         if run.base.is_dir():
             add_stop_ids(mpt, read_stop_ids(ModelFiles(str(run.base))))
-        return Source(name, MptPredictor(mpt), tokenizer, saved.step)
+        return Source(name, MptPredictor(mpt), tokenizer, saved.selection)
     blueprint = _trusted(name, Blueprint(run.base, section, record.config["data"]["seq_len"]), trusted)
     model, facts = blueprint.with_weights(saved.weights), blueprint.facts
     base = _base_name(run, section.base)
     adapter = merge_adapters(network_of(model), section.lora, facts, base) if section.lora else None
     tokenizer = tokenizer.with_start_ids(record.start_of_prompts(tokenizer.start_ids, facts.start_ids))
-    return Source(name, predictor_of(model), tokenizer, saved.step, adapter)
+    return Source(name, predictor_of(model), tokenizer, saved.selection, adapter)
 
 
 def _base_name(run: RunDir, base: BaseConfig) -> str:
@@ -187,7 +207,7 @@ def read_adapter(name: str, *, base: str | None = None, trust_remote_code: bool 
 
 
 def _read_base(name: str, revision: str | None, trust_remote_code: bool) -> Source:
-    if revision not in (None, "", "main") and not ModelFiles(name).is_local:
+    if revision not in (None, "", "main") and not is_run(name) and not ModelFiles(name).is_local:
         name = download_revision(name, str(revision))
     if is_adapter(name):
         raise InputError("It is an adapter too. Export that one merged, and name the export.")

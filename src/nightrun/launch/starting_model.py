@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import xxhash
 from nightrun import storage
 from nightrun.checkpoint.base_model import Facts, copy_base, holds_base, read_facts
 from nightrun.checkpoint.remote import Bucket
+from nightrun.checkpoint.selection import Which, split_name
 from nightrun.checkpoint.store import MANIFEST
 from nightrun.config import Config, chosen
 from nightrun.config.model import SHAPE_KEYS, BaseConfig, LoraConfig, ModelConfig, require_peft
@@ -27,6 +29,7 @@ from nightrun.data.cache_claims import claim
 from nightrun.data.locks import Lock, take_lock
 from nightrun.errors import InputError
 from nightrun.files import write_atomically
+from nightrun.report.wording import printable
 from nightrun.rundir import RunDir
 from nightrun.rundir.layout import RunRecord
 
@@ -63,7 +66,7 @@ def find_starting_model(
                     return _trusted(config, StartingModel(folder, read_facts(folder), wanted))
             if record and _fetch(config.checkpoint.remote, wanted.digest, cache):
                 return _trusted(config, StartingModel(cache / wanted.digest, read_facts(cache / wanted.digest), wanted))
-        found = _trusted(config, _pinned(config.model, cache))
+        found = _trusted(config, _pinned_as_before(config.model, cache, wanted) or _pinned(config.model, cache))
     except OSError as error:
         raise InputError(
             f"Cannot copy `model.from` to {cache}: {error}. Make room, or set `data.cache_dir`."
@@ -122,10 +125,27 @@ def _is_whole(entry: Path) -> bool:
     return holds_base(entry, entry.name)
 
 
-def _pinned(model: ModelConfig, cache: Path) -> StartingModel:
+def _pinned_as_before(model: ModelConfig, cache: Path, wanted: BaseConfig | None) -> StartingModel | None:
+    """A run's newest or best step may have moved on, and the one that was pinned still be kept."""
+    with suppress(InputError):
+        if wanted and wanted.step is not None and (found := _pinned(model, cache, wanted.step)):
+            return found if found.origin.digest == wanted.digest else None
+    return None
+
+
+@lru_cache(maxsize=1)  # a command may look for its model several times
+def _tell(*notes: str) -> None:
+    for note in notes:
+        print(printable(note), file=sys.stderr)
+
+
+def _pinned(model: ModelConfig, cache: Path, step: int | None = None) -> StartingModel:
+    """`step` replaces the checkpoint that `model.from` names."""
     name = chosen(model.source)
-    place = os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(name)) else path
-    note, outcome = _note_for(place, model, cache), None
+    path, which = split_name(os.path.expanduser(name))
+    path, which = os.path.abspath(path) if os.path.isdir(path) else path, which if step is None else step
+    place = path if which is None else f"{path}@{which}"
+    note, outcome = _note_for(path, which, model, cache), None
     with suppress(OSError, ValueError):
         outcome = json.loads(note.read_bytes()) if note else None
     if not outcome or not _is_whole(cache / outcome["digest"]):
@@ -134,9 +154,10 @@ def _pinned(model: ModelConfig, cache: Path) -> StartingModel:
             if "error" in outcome:
                 raise InputError(f"`model.from` is {place}. {outcome['error']}")
             _keep(draft, cache / outcome["digest"])
-        if note and note == _note_for(place, model, cache):
+        if note and note == _note_for(path, which, model, cache):
             claim(note)
             write_atomically(note, json.dumps(outcome))
+    _tell(*outcome.pop("notes", ()))
     facts = read_facts(folder := cache / outcome["digest"])
     origin = BaseConfig(
         name=name, location=place, architecture=facts.architecture, parameters=facts.parameters, **outcome
@@ -144,11 +165,12 @@ def _pinned(model: ModelConfig, cache: Path) -> StartingModel:
     return StartingModel(folder, facts, origin)
 
 
-def _note_for(place: str, model: ModelConfig, cache: Path) -> Path | None:
+def _note_for(place: str, which: Which, model: ModelConfig, cache: Path) -> Path | None:
     """Where the digest of a folder is remembered while its files stay as they are. What names other files has none."""
     folder = Path(place)
     if RunDir.holds_run(folder):
-        files = [folder / "run.json", *folder.glob("checkpoints/step-*/*"), *folder.glob("tokenizer/*")]
+        files = [folder / "run.json", *folder.glob("checkpoints/*step-*/*"), *folder.glob("tokenizer/*")]
+        files += folder.glob("validation.jsonl") if which == "best" else ()
     elif os.path.isfile(folder / "adapter_config.json"):
         return None
     elif os.path.isfile(folder / "config.json") or os.path.isfile(folder / MANIFEST):
@@ -159,7 +181,7 @@ def _note_for(place: str, model: ModelConfig, cache: Path) -> Path | None:
         stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ino) for file in sorted(files)]
     except OSError:
         return None
-    key = ascii([_PIN_VERSION, stamps, model.trust_remote_code])
+    key = ascii([_PIN_VERSION, stamps, model.trust_remote_code, which])
     return cache / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
 
 

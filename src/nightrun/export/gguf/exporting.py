@@ -1,9 +1,11 @@
 """The steps of an export to GGUF."""
 
+import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from nightrun.checkpoint.selection import split_name
 from nightrun.data import Tokenizer
 from nightrun.data.chat_template import well_formed
 from nightrun.errors import InputError
@@ -36,7 +38,8 @@ def export_gguf(
     if dtype not in DTYPES:
         raise InputError(f"--format gguf has no dtype {dtype}. Choose one of {', '.join(DTYPES)}.")
     if out.is_dir():
-        out = out / f"{Path(model).resolve().name}-{dtype}.gguf"
+        folder, which = split_name(os.path.expanduser(model))
+        out = out / f"{Path(folder).resolve().name}{'' if which is None else f'@{which}'}-{dtype}.gguf"
     with export_file(out, _MARK.encode()) as file:
         source = read_source(model)
         predictor, tokenizer = source.predictor, source.tokenizer

@@ -10,10 +10,9 @@ from nightrun.export.hf.check import Reference
 from nightrun.export.hf.writing import DTYPES
 from nightrun.export.limits import check_finite, check_in_range
 from nightrun.inference.adapters.location import public_name
-from nightrun.inference.sources import Source, is_adapter, read_adapter
+from nightrun.inference.sources import Source, is_adapter, read_adapter, run_of
 from nightrun.inference.stock import quiet_transformers
 from nightrun.inference.tuning.lora import ADAPTER_CONFIG, Adapter
-from nightrun.rundir import RunDir
 
 _MERGE = "Leave out --adapter to export the merged model."
 
@@ -22,7 +21,7 @@ def adapter_of(source: Source) -> Adapter:
     if source.adapter is None:
         raise InputError(f"{source.name} was not trained with `model.lora`, so it has no adapter. Leave out --adapter.")
     if source.step is not None and is_adapter(source.adapter.base):  # the run started from an adapter on the hub
-        return replace(source.adapter, base=str(RunDir(Path(source.name)).base.absolute()))
+        return replace(source.adapter, base=str(run_of(source.name).base.absolute()))
     return source.adapter
 
 

@@ -40,7 +40,7 @@ print(tokenizer.decode(output, skip_special_tokens=True))"""
 
 
 def write_card(folder: Path, title: str, source: Source, dtype: str, context: int, *, adapter: bool) -> None:
-    history = read_history(source.name, source.step)
+    history = read_history(source)
     base = history.config["model"].get("base") if history else None
     kind = "A LoRA adapter for a causal language model" if adapter else "A causal language model"
     blocks = [

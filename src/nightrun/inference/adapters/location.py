@@ -1,8 +1,10 @@
 """How an adapter names a model that is a folder, without giving away where the user keeps it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
+from nightrun.checkpoint.selection import split_name
 from nightrun.data import hub
 from nightrun.errors import InputError
 
@@ -12,7 +14,7 @@ def public_name(base: str, adapter: Path) -> str:
 
     peft reads a path from the working directory, so that is tried first. Next is the folder that holds both.
     """
-    if not os.path.isdir(base):
+    if not _folder_of(base):
         return base
     model = Path(os.path.abspath(base))
     for start in (Path.cwd(), Path(os.path.commonpath([model, os.path.abspath(adapter)]))):
@@ -30,14 +32,22 @@ def find_base(name: str, adapter: str) -> str:
         return name
     folder = Path(os.path.abspath(adapter))
     places = (os.path.normpath(start / name) for start in (folder, *folder.parents))
-    near = next((place for place in places if os.path.isdir(place) and not folder.samefile(place)), None)
-    if not os.path.isdir(name):
+    near = next((place for place in places if (found := _folder_of(place)) and not folder.samefile(found)), None)
+    if not (here := _folder_of(name)):
         if near is None:
             raise InputError(
                 "There is no such folder in the working directory, in the adapter's folder or in any above it. "
                 "Put the model there, or set the key to its path or its Hugging Face name."
             )
         return near
-    if near and not os.path.samefile(near, name):
+    if near and not os.path.samefile(split_name(near)[0], here):
         raise InputError(f"That could be {os.path.abspath(name)} or {near}. Set the key to the whole path.")
     return name
+
+
+def _folder_of(name: str) -> str | None:
+    """The folder of a model or of `RUN@STEP`, if there is one."""
+    with suppress(InputError):
+        if os.path.isdir(folder := split_name(name)[0]):
+            return folder
+    return None

@@ -20,7 +20,7 @@ from nightrun.errors import InputError, NightrunError
 from nightrun.inference.end_tokens import read_stop_ids, write_stop_ids
 from nightrun.inference.model_files import ModelFiles, first_line
 from nightrun.inference.mpt_folder import read_mpt
-from nightrun.inference.sources import is_adapter, is_run, read_source
+from nightrun.inference.sources import is_adapter, is_run, read_source, run_of
 from nightrun.inference.stock import quiet_transformers
 from nightrun.inference.tuning import self_checks
 from nightrun.inference.tuning.blueprint import Blueprint
@@ -28,7 +28,6 @@ from nightrun.inference.tuning.own_loss import find_own_loss
 from nightrun.inference.tuning.stock_model import dropouts_of
 from nightrun.inference.tuning.weights import write_weights
 from nightrun.model import MPT
-from nightrun.rundir import RunDir
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -41,15 +40,17 @@ _USUAL_LENGTH = 2048
 
 
 def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Fills the empty `folder`. Returns its digest, its own loss, and for a run the step that was taken."""
-    files = ModelFiles(str(RunDir(Path(name)).tokenizer) if is_run(name) else name)
-    config, step = (None if is_run(name) or is_adapter(name) else files.read_json("config.json")), None
+    """Fills the empty `folder`. Returns its digest, its own loss, and for a run the step that was taken, and why."""
+    files = ModelFiles(str(run_of(name).tokenizer) if is_run(name) else name)
+    config = None if is_run(name) or is_adapter(name) else files.read_json("config.json")
+    step, notes = None, []
     if config and config.get("model_type") == "mpt":
         facts, stop_ids = _pin_mpt(read_mpt(files, config, as_stored=True), folder), read_stop_ids(files)
         tokenizer = _tokenizer_in(name)
     else:
         source = read_source(name, trust_remote_code=trust_remote_code)
         network, predictor, step = source.predictor.module, source.predictor, source.step
+        notes = [*source.selection.notes] if source.selection else []
         stop_ids, tokenizer = predictor.stop_ids, source.tokenizer
         facts = _pin_mpt(network, folder) if isinstance(network, MPT) else _pin_stock(network, folder)
         facts = replace(facts, max_length=predictor.max_length, reach=predictor.reach)
@@ -70,7 +71,7 @@ def pin(name: str, folder: Path, *, trust_remote_code: bool = False) -> dict[str
     own_loss = None if facts.is_mpt else find_own_loss(network)
     if not facts.is_mpt:
         _check_rebuilt(network, folder)
-    return {"digest": digest, "step": step, "own_loss": own_loss and own_loss.model_dump()}
+    return {"digest": digest, "step": step, "notes": notes, "own_loss": own_loss and own_loss.model_dump()}
 
 
 def _tokenizer_in(name: str) -> Tokenizer | None:
