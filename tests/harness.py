@@ -163,7 +163,8 @@ class Run:
 
     @property
     def kinds(self):
-        return [entry["kind"] for entry in self.logbook]
+        """Without the line that each resume writes for the time between two commands."""
+        return [entry["kind"] for entry in self.logbook if entry["kind"] != "resumed"]
 
     @property
     def checkpoints(self):

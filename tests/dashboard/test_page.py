@@ -36,12 +36,22 @@ def drag(page, selector, start, end):
 def test_a_night_with_a_rollback_is_drawn_and_zooms_to_single_steps(written_run, serve, page):
     run = written_run().steps(1, 3000).steps(3001, 3040, loss=9).steps(3041, 3041, loss=None).evaluate(3020, acc=0.1)
     run.roll_back(to=3000, seen_at=3041).steps(3001, 5000).log(1000, "crash", node="a", seconds_lost=2.5, steps_lost=0)
-    run.evaluate(2000).evaluate(5000, acc=0.7).status(step=5000, total_steps=5000, mfu=0.4, cost_usd=12.5)
+    run.evaluate(2000).evaluate(5000, acc=0.7)
+    run.status(
+        step=5000,
+        total_steps=5000,
+        mfu=0.4,
+        cost_usd=12.5,
+        seconds_lost=43.5,
+        steps_lost=41,
+        steps_redone=41,
+        steps_abandoned=41,
+    )
     run.append("validation", *({"step": step, "loss": 2, "sources": {"b": 1, "a": 3}} for step in (2000, 5000)))
     run.append("answers", *({"step": step, "prompt": "Why", "answer": f"<{step}>"} for step in range(500, 5001, 500)))
     served = serve(run)
     page.goto(served.url)
-    expect(page.locator("#verdict")).to_have_text("2 incidents · 2.5s lost to faults · 41 steps abandoned")
+    expect(page.locator("#verdict")).to_have_text("2 incidents · 43.5s lost · 41 steps redone (abandoned)")
     expect(page.locator("#tiles")).to_contain_text(re.compile(r"MFU40\.0%.*Cost\$12\.50"))
     expect(page.locator("#validation-key span.clipped")).to_have_text(["the mix", "b", "a"])
     expect(page.locator("#evals h3")).to_have_text(["Suite average", "piqa"])
@@ -72,7 +82,14 @@ def test_markup_shows_as_text(written_run, serve, page, tmp_path, saved):
     run.log(5, BREAKOUT, node=BREAKOUT, cause=BREAKOUT, action=BREAKOUT, evidence=[BREAKOUT])
     run.append("validation", {"step": 10, "loss": 2, "sources": {BREAKOUT: 2, "__proto__": 1}})
     run.append("answers", {"step": 10, "prompt": BREAKOUT, "answer": BREAKOUT})
-    run.status(state="failed", reason=BREAKOUT, step=10, nodes=[{"name": BREAKOUT, "cordon": BREAKOUT}])
+    run.status(
+        state="failed",
+        reason=BREAKOUT,
+        step=10,
+        checkpoint_step=10,
+        differences=[BREAKOUT],
+        nodes=[{"name": BREAKOUT, "cordon": BREAKOUT}],
+    )
     other, file = written_run("other"), tmp_path / "night.html"
     if saved:
         assert nightrun("dashboard", run.dir.path, other.dir.path, "--save", file).returncode == 0
@@ -102,7 +119,40 @@ def test_runs_are_compared_on_a_narrow_dark_screen(written_run, serve, page):
     assert drawn(page, "charts.loss", "x.at(-1)") == [50 * 8 * 16, 40 * 16 * 16]
     page.get_by_role("button", name="large").click()
     expect(page.locator("#logbook")).to_contain_text("Hang")
+    large.evaluate(30).status(step=41, mean_loss=1.25, loss=9, val_step=40, seconds_lost=0.0)
+    row = page.locator("#compare tbody tr").last
+    expect(row).to_contain_text(re.compile(r"41 of 100.*1\.250not finite at 40" + r"20\.0% ± 4\.0% at 30"))
+    expect(page.get_by_role("button", name="large")).to_be_focused()
+    page.click("summary:has-text('Settings')")
     assert page.evaluate("() => document.documentElement.scrollWidth") == 375
+    assert page.locator("#settings td").first.bounding_box()["height"] < 50, "a key breaks only after a dot"
+
+
+CONTRASTS = """() => {
+  const ctx = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const luminance = (...layers) => {
+    for (const layer of layers) Object.assign(ctx, { fillStyle: layer }).fillRect(0, 0, 1, 1);
+    const linear = (byte) => (byte <= 10 ? byte / 255 / 12.92 : ((byte / 255 + 0.055) / 1.055) ** 2.4);
+    const [red, green, blue] = [...ctx.getImageData(0, 0, 1, 1).data].map(linear);
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
+  };
+  return GRAVITY.flatMap((tone) => {
+    const style = getComputedStyle(document.body.appendChild(el(`span.pill.${tone}`)));
+    const ratioOn = (under) => luminance(style.color) / luminance(colour(under), style.backgroundColor);
+    return ["page", "card"].map(ratioOn).map((ratio) => Math.max(ratio, 1 / ratio));
+  });
+}"""
+
+
+def test_a_run_that_failed_before_its_first_save_says_so_legibly_in_both_themes(written_run, serve, page):
+    run = written_run().steps(1, 59).log(60, "crash").log(59, "gave_up").status(state="failed", step=59, reason="bug")
+    page.goto(serve(run).url)
+    expect(page.locator("#notices")).to_contain_text("59 steps had been computed, but nothing is saved.")
+    expect(page.locator("#verdict")).to_contain_text("1 incident ·")
+    expect(page.locator("#loss-key")).to_have_text("lost, to be redone")
+    for _ in range(2):
+        assert min(page.evaluate(CONTRASTS)) >= 4.5
+        page.click("#theme")
 
 
 def test_the_page_follows_a_run_from_before_its_first_step_until_it_and_the_server_are_gone(written_run, serve, page):
@@ -164,7 +214,7 @@ def test_the_page_is_live_during_a_drill(new_run, page, tmp_path):
         wait_until(lambda: RunDir.holds_run(disturbed) or drill.poll() is not None, "the drill's run")
         with running("dashboard", disturbed, "--port", 0) as dashboard:
             page.goto(re.search(r"http\S+", dashboard.stdout.readline())[0])
-            expect(page.locator("#state")).to_have_text("Running")
+            expect(page.locator("#state")).to_have_text("Starting")
             expect(page.locator("#loss")).to_have_text("No step has finished yet.")
             gate.touch()
             expect(page.locator("#nodes")).to_contain_text("Cordoned")

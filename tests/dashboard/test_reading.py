@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -101,6 +103,30 @@ def test_steps_past_a_rollback_are_a_branch_and_steps_done_again_are_not(written
     assert losses(found["kept"]) == dict.fromkeys(range(1, 7), 5) | {7: 4, 8: 4, 9: 3}
     assert list(map(losses, found["abandoned"])) == [{9: 4, 10: 4}]
     assert run.view.summary()["rollbacks"] == [{"from": 10, "to": 8}]
+
+
+def test_steps_past_where_the_run_stands_are_lost_until_they_are_done_again(written_run):
+    run = written_run().steps(1, 9).status(state="stopped", step=9, checkpoint_step=4)
+    run.append("validation", {"step": 4, "loss": 2}, {"step": 8, "loss": 1})
+    before = run.view.summary()["stamps"]["steps"]
+    assert [run.view.steps()[branch]["step"] for branch in ("kept", "lost")] == [[1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    assert [line["step"] for line in run.view.journal("validation")["lines"]] == [4]
+    assert run.status(step=9).view.summary()["stamps"]["steps"] != before
+    assert run.steps(5, 6).view.steps()["lost"]["step"] == [7, 8, 9]
+
+
+def test_a_run_is_shown_while_its_command_prepares_and_has_made_no_folder(tmp_path):
+    (tmp_path / "config.yaml").write_text("run_dir: runs/new")
+    words = [sys.executable, "-c", "print(flush=True); input()", "nightrun", "train", "config.yaml"]
+    with subprocess.Popen(words, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as command:
+        command.stdout.readline()
+        [view] = open_runs([tmp_path / "runs/new"])
+        assert (view.summary()["words"]["activity"], view.summary()["problem"]) == ("starting", None)
+        assert view.steps()["last_step"] == 0
+        with pytest.raises(InputError, match="not a run directory"):
+            open_runs([tmp_path / "runs/nwe"])
+        command.communicate(b"\n")
+    assert view.summary()["status"]["state"] == "stopped"
 
 
 def test_the_kept_steps_are_those_that_the_course_holds(written_run):

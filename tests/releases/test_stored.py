@@ -89,11 +89,11 @@ def assert_ends_as_undisturbed(name, stored):
 
 
 def new_incidents(name, stored):
-    """Without those that another machine or a busy one may add."""
+    """Without the resume itself, and those that another machine or a busy one may add."""
     logbook = json.loads(printed("logbook", f"runs/{name}", "--json"))
     assert_holds(logbook[: len(stored["logbook"])], stored["logbook"])
     kinds = [entry["kind"] for entry in logbook[len(stored["logbook"]) :]]
-    return [kind for kind in kinds if kind not in ("fingerprint", "straggler")]
+    return [kind for kind in kinds if kind not in ("fingerprint", "straggler", "resumed")]
 
 
 def test_the_examples_hold_no_path_of_a_real_machine(release, tmp_path):

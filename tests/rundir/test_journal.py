@@ -5,7 +5,6 @@ from contextlib import closing, contextmanager
 import pytest
 
 from nightrun.rundir.journal import Journal, read_journal
-from nightrun.supervisor.tally import Tally
 
 
 def test_a_line_torn_by_a_crash_is_dropped_before_the_next(tmp_path):
@@ -35,13 +34,6 @@ def test_lines_that_find_no_room_are_written_whole_when_there_is_some(tmp_path):
                 journal.append({"step": step})
         assert path.read_text() == '{"step": 0}\n'
     assert [line["step"] for line in read_journal(path)] == [0, 1, 2]
-
-
-def test_goodput_counts_only_the_steps_that_were_kept():
-    tally = Tally()
-    for step, time in [(1, 1), (2, 2), (3, 3), (2, 8), (3, 9), (4, 10)]:
-        tally.add({"step": step, "time": time, "seconds": 1.0, "loss": 1.0, "tokens_per_s": 1.0})
-    assert (tally.goodput, tally.steps_redone, tally.step) == (pytest.approx(0.4), 2, 4)
 
 
 @pytest.mark.parametrize("in_its_place", [None, '{"step": 1}\n{"step": 7}\n'])

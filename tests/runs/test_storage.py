@@ -48,7 +48,8 @@ def test_outages_and_damage_change_no_bit_and_are_not_taken_for_a_hang(streamed,
     with s3.outage(".tokens"):
         run.until(lambda: run.kinds, "the wait to be logged")
     run.wait()
-    assert run.kinds == ["storage_wait"]
+    assert run.kinds == ["storage_wait", "recovered"]
+    assert run.logbook[1]["seconds_lost"] == run.status.seconds_lost > 2
     assert run.weights == local.weights
     assert max(s3.downloads(".tokens").values()) <= 4
 

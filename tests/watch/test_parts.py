@@ -9,9 +9,9 @@ import nightrun
 from nightrun.errors import InputError
 from nightrun.events.scripts import Halt, Launch
 from nightrun.launch.watch import Request, watch
+from nightrun.rundir.tally import Tally
 from nightrun.watch.halting import Halting
 from nightrun.watch.inside import _nightrun_witness as witness
-from nightrun.watch.recorder import ScriptTally
 from nightrun.watch.script import Script, rank_environment
 
 
@@ -70,7 +70,7 @@ def test_a_rank_that_trains_on_is_not_waited_for():
 
 
 def test_the_tally_counts_lines_of_many_steps():
-    tally = ScriptTally()
+    tally = Tally()
     for step, steps, time, seconds in [
         (1, 1, 0, None),
         (11, 10, 10, 1),
@@ -79,7 +79,7 @@ def test_the_tally_counts_lines_of_many_steps():
         (26, 14, 34, 1),
     ]:
         tally.add({"step": step, "steps": steps, "time": time, "seconds": seconds, "loss": None, "workers": 2})
-    assert (tally.step, tally.steps_redone, tally.goodput) == (26, 4, 24 / 34)
+    assert (tally.step, tally.steps_redone, tally.seconds_lost(26), tally.elapsed) == (26, 4, 10, 34)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ def curves(steps: Steps, branches: Branches, first: float, last: float, points: 
     shown = [rows for branch in branches.abandoned if len(rows := _within(steps, branch, first, last))]
     abandoned = [rows for rows in shown if steps["step"][rows[-1]] >= first and steps["step"][rows[0]] <= last]
     abandoned = abandoned[-MOST_BRANCHES:]
-    ends = [steps["step"][rows[end]] for rows in (kept, *abandoned) if len(rows) for end in (0, -1)]
+    lost = _within(steps, branches.lost, first, last)
+    every_branch = (branches.kept, branches.lost, *branches.abandoned)
+    ends = [steps["step"][rows[end]] for rows in (kept, lost, *abandoned) if len(rows) for end in (0, -1)]
     span = min(last, max(ends, default=0)) - max(first, min(ends, default=0)) + 1
     # A power of two, so that the points stay where they are while the run grows.
     width = 1 << math.ceil(math.log2(max(1, span / points)))
@@ -27,7 +29,8 @@ def curves(steps: Steps, branches: Branches, first: float, last: float, points: 
         "width": width,
         "kept": _points(steps, kept, width, CURVES),
         "abandoned": [_points(steps, rows, width, ("loss", "grad_norm", "lr")) for rows in abandoned],
-        "last_step": max((steps["step"][r[-1]] for r in (branches.kept, *branches.abandoned) if len(r)), default=0),
+        "lost": _points(steps, lost, width, ("loss", "grad_norm", "lr")),
+        "last_step": max((steps["step"][r[-1]] for r in every_branch if len(r)), default=0),
         "steps_abandoned": sum(map(len, branches.abandoned)),
         "damaged": steps.damaged,
     }

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from nightrun.course import Course
 from nightrun.dashboard.shapes import shaped
 from nightrun.dashboard.tail import Tail, objects_in
-from nightrun.rundir.journal import outages
+from nightrun.rundir.incidents import IncidentCount, with_each_cost_once
 
 Line: TypeAlias = dict[str, Any]
 
@@ -55,8 +55,10 @@ def _worst(lines: list[Line]) -> Line:
 
 
 def logbook(lines: list[Line], course: Course | None) -> dict[str, Any]:
-    seconds_lost = sum(line["seconds_lost"] for line in outages(lines))
-    return {"lines": lines[-MOST_ENTRIES:], "total": len(lines), "seconds_lost": seconds_lost}
+    incidents = IncidentCount()
+    lines = [line | {"is_incident": incidents.add(line)} for line in with_each_cost_once(lines)]
+    totals = {"total": len(lines), "incidents": incidents.total}
+    return totals | {"lines": lines[-MOST_ENTRIES:], "seconds_lost": sum(line["seconds_lost"] or 0 for line in lines)}
 
 
 def validation(lines: list[Line], course: Course | None) -> dict[str, Any]:

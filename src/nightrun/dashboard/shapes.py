@@ -46,14 +46,16 @@ VALIDATION = _WHEN | {"loss": float, "sources": {str: float}}
 EVALUATION = _WHEN | _numbers("seconds", "average", "average_stderr") | {"tasks": {str: _TASK}}
 ANSWER = _WHEN | _texts("prompt", "answer")
 LOGBOOK = (
-    _numbers("step", "time", "seconds_lost", "steps_lost")
+    _numbers("step", "time", "seconds_lost", "steps_lost", "recovered_at", "ended_at")
     | _texts("kind", "node", "cause", "action", "diagnosis")
     | {"evidence": [str]}
 )
 NODE = _texts("name", "agent", "health", "cordon") | _numbers("slots", "probes", "failures") | {"findings": [str]}
 STATUS = (
-    _texts("state", "reason", "weights_sha256")
+    _texts("state", "phase", "reason", "weights_sha256")
     | _numbers("step", "total_steps", "checkpoint_step", "steps_redone", "incidents", "loss", "val_loss")
     | _numbers("tokens_per_s", "mfu", "goodput", "seconds_left", "worker_hours", "cost_usd", "cost_left_usd")
-    | {"workers": [_WORKER], "spares": [_WORKER], "nodes": [NODE]}
+    | _numbers("mean_loss", "val_step", "next_eval_step", "seconds_to_eval", "distinct_incidents")
+    | _numbers("seconds_total", "seconds_in_steps", "seconds_overhead", "seconds_lost", "seconds_pending")
+    | {"workers": [_WORKER], "spares": [_WORKER], "nodes": [NODE], "open_incidents": [LOGBOOK]}
 )

@@ -1,5 +1,6 @@
 """Every step that a run has computed, in memory, and which of them lie on its present course."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ class Branches:
 
     kept: Rows
     abandoned: list[Rows]  # oldest first
+    lost: Rows  # on the course, but past where the run stands, so they are to be computed again
 
 
 class Steps:
@@ -37,7 +39,7 @@ class Steps:
         self._tail = Tail(path)
         self._table: Floats = np.empty((len(FIELDS), 0))
         self._lines = 0
-        self._branches: tuple[Course | None, Branches] | None = None
+        self._branches: tuple[tuple[Course | None, float], Branches] | None = None
 
     def __getitem__(self, field: str) -> Floats:
         return self._table[FIELDS.index(field), : self._lines]
@@ -69,20 +71,23 @@ class Steps:
         self._table[:, self._lines : lines] = table
         self._lines, self._branches = lines, None
 
-    def branches(self, course: Course | None) -> Branches:
-        if self._branches is None or self._branches[0] != course:
-            self._branches = course, self._sort(course)
+    def branches(self, course: Course | None, kept_step: float = math.inf) -> Branches:
+        if self._branches is None or self._branches[0] != (course, kept_step):
+            self._branches = (course, kept_step), self._sort(course, kept_step)
         return self._branches[1]
 
-    def _sort(self, course: Course | None) -> Branches:
+    def _sort(self, course: Course | None, kept_step: float) -> Branches:
         """`Course.holds` for all lines at once. A lineage that is missing, or newer than the record, counts as held."""
         later = [amendment.step for amendment in course.amendments] if course else []
         last_held = np.minimum.accumulate(np.array([*later, np.inf])[::-1])[::-1]
         lineages = np.fmax(np.fmin(self["lineage"], len(later)), 1 if later else 0).astype(np.intp)
         held = self["step"] <= last_held[lineages]
-        lost = np.flatnonzero(~held)
-        abandoned = [self._last_of_each_step(lost[lineages[lost] == each]) for each in sorted(set(lineages[lost]))]
-        return Branches(self._last_of_each_step(np.flatnonzero(held)), abandoned)
+        left, rows = np.flatnonzero(~held), self._last_of_each_step(np.flatnonzero(held))
+        abandoned = [self._last_of_each_step(left[lineages[left] == each]) for each in sorted(set(lineages[left]))]
+        # Steps past the newest line were lost when the run went back to that one.
+        reached = min(kept_step, self["step"][rows.max()]) if len(rows) else 0
+        kept = np.searchsorted(self["step"][rows], reached, side="right")
+        return Branches(rows[:kept], abandoned, rows[kept:])
 
     def _last_of_each_step(self, rows: Rows) -> Rows:
         steps = self["step"][rows]

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,15 @@ from nightrun.dashboard import journals, shapes
 from nightrun.dashboard.curves import curves, timeline
 from nightrun.dashboard.queue import Ask, Queue
 from nightrun.dashboard.settings import shown_settings
+from nightrun.dashboard.starting import command_starting, is_at_work
 from nightrun.dashboard.steps import Steps
 from nightrun.dashboard.tail import is_own_file, stamp
 from nightrun.errors import InputError
+from nightrun.privacy import without_credentials
+from nightrun.report.status import activity, how_weights_differ, lost_steps, unsaved_steps
 from nightrun.rundir import RunDir, Status, read_status
 from nightrun.rundir.layout import RunRecord
+from nightrun.rundir.status import is_starting
 
 JOURNALS = {
     "logbook": (shapes.LOGBOOK, journals.logbook),
@@ -26,6 +30,7 @@ JOURNALS = {
     "evals": (shapes.EVALUATION, journals.evals),
     "answers": (shapes.ANSWER, journals.answers),
 }
+_RESULTS = ("validation", "evals", "answers")
 POINTS = 1200
 _DAMAGE = (InputError, OSError, ValueError, TypeError, AttributeError, RecursionError)
 
@@ -45,6 +50,7 @@ class RunView:
         self._record_is_sound = False
         self._status = Status(state="unknown")
         self._sketch: dict[str, Any] | None = None
+        self._starter = None if os.path.lexists(self._run.record) else command_starting(path)
 
     def _course(self) -> Course | None:
         """That of the last record which could be read."""
@@ -59,6 +65,9 @@ class RunView:
     def _read_status(self) -> str | None:
         """Returns what is wrong with the run's own records, if anything."""
         run = self._run
+        if not os.path.lexists(run.record) and self._record is None:
+            self._status = self._before_the_record()
+            return None
         if not os.path.lexists(run.record):
             return "The run's folder is gone. This is what was last read from it."
         for path in (run.record, run.status, run.lock):
@@ -72,29 +81,50 @@ class RunView:
             self._status = self._queue.corrected(self._status)
         return None if self._record_is_sound else "run.json is damaged, so abandoned steps may show as kept."
 
+    def _before_the_record(self) -> Status:
+        if is_starting(self._run) or (self._starter and is_at_work(self._starter)):
+            return Status(phase="starting")
+        status = Status("stopped", reason="it has not begun, and no command is at work on it")
+        return self._queue.corrected(status) if self._queue and is_own_file(self._run.scheduler) else status
+
+    def _kept_step(self, *, of_results: bool = False) -> float:
+        """The step past which lines tell of lost work. While a run trains, its status lags behind its lines."""
+        status = self._status
+        if status.state in ("finished", "stalled", "unknown") or not status.total_steps:
+            return math.inf
+        is_catching_up = of_results and status.steps_redone < status.steps_lost
+        is_moving = status.state == "running" and status.phase in (None, "training", "stopping")
+        return math.inf if is_moving and not is_catching_up else status.kept_step
+
     def summary(self) -> dict[str, Any]:
         with self._lock:
             course = self._course()
             problem = self._read_status()
-            status, record = shapes.shaped(asdict(self._status), shapes.STATUS), self._record
-        if problem and status["state"] == "running":
-            status |= {"state": "unknown", "seconds_left": None}
+            found, record = self._status, self._record
+            kept = {name: self._kept_step(of_results=name != "steps") for name in ("steps", *_RESULTS)}
+        if problem and found.state == "running":
+            found = replace(found, state="unknown", seconds_left=None)
+        status = shapes.shaped(asdict(found), shapes.STATUS) | {"kept_step": found.kept_step}
+        wordings = (activity, lost_steps, unsaved_steps, how_weights_differ)
         files = {"steps": self._run.metrics} | {name: getattr(self._run, name) for name in JOURNALS}
         amendments = course.amendments if course else ()
         return {
             "name": self.name,
             "problem": problem,
             "status": status,
+            "words": {word.__name__: (text := word(found)) and without_credentials(text) for word in wordings},
+            "defaulted": shapes.shaped(record.defaulted, [str]) if record else [],
             "settings": shown_settings(record.config) if record else {},
             "rollbacks": [{"from": each.seen_at, "to": each.step} for each in amendments if each.kind == "rollback"],
             # The page asks again only for the parts whose stamps have changed.
-            "stamps": {name: f"{stamp(path)}-{len(amendments)}" for name, path in files.items()},
+            "stamps": {name: f"{stamp(path)}-{len(amendments)}-{kept.get(name)}" for name, path in files.items()},
         }
 
     def journal(self, name: str) -> dict[str, Any]:
         with self._lock:
-            lines = self._journals[name]
-            return JOURNALS[name][1](lines.read(), self._course()) | {"damaged": lines.damaged}
+            journal, last = self._journals[name], self._kept_step(of_results=True) if name in _RESULTS else math.inf
+            lines = [line for line in journal.read() if line["step"] <= last]
+            return JOURNALS[name][1](lines, self._course()) | {"damaged": journal.damaged}
 
     def read_steps(self) -> None:
         with self._steps_lock:
@@ -113,7 +143,7 @@ class RunView:
     def steps(self, first: float = 0, last: float = math.inf, points: int = POINTS) -> dict[str, Any]:
         with self._steps_lock:
             self._steps.refresh()
-            branches = self._steps.branches(self._course())
+            branches = self._steps.branches(self._course(), self._kept_step())
             return curves(self._steps, branches, first, last, points) | {"timeline": timeline(self._steps, branches)}
 
 
@@ -126,18 +156,34 @@ def open_runs(paths: Sequence[Path], ask: Ask | None = None) -> list[RunView]:
     """A folder that holds runs, as a drill's does, stands for all of them."""
     found: dict[str, Path] = {}
     for path in paths:
-        for run in _runs_in(path) or [RunDir.open(path)]:
+        for run in _runs_in(path) or [RunDir(path) if _has_not_begun(path) else RunDir.open(path)]:
             found.setdefault(os.path.realpath(run.path), Path(os.path.abspath(run.path)))
     folders = list(found.values())
     return [RunView(folder, _short_name(folder, folders), ask) for folder in folders]
+
+
+def _has_not_begun(path: Path) -> bool:
+    """Whether this is about to be a run: a command is preparing it, or it waits for a cluster."""
+    run = RunDir(path)
+    if RunDir.holds_run(path):
+        return False
+    with suppress(OSError):
+        return is_starting(run) or os.path.isfile(run.scheduler) or command_starting(run.path) is not None
+    return False
 
 
 def _runs_in(path: Path) -> list[RunDir]:
     with suppress(OSError):
         if not RunDir.holds_run(path):
             folders = sorted(RunDir(path).path.iterdir())
-            return [RunDir(folder) for folder in folders if not folder.is_symlink() and RunDir.holds_run(folder)]
+            return [RunDir(folder) for folder in folders if not folder.is_symlink() and _is_run(folder)]
     return []
+
+
+def _is_run(folder: Path) -> bool:
+    with suppress(OSError):
+        return RunDir.holds_run(folder) or is_starting(RunDir(folder))
+    return False
 
 
 def _short_name(folder: Path, all_folders: Sequence[Path]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from nightrun.monitoring.following import Line
 from nightrun.monitoring.orders import Ending
 from nightrun.report.logbook import one_line
+from nightrun.report.status import how_weights_differ, recent_loss, validation_loss
 from nightrun.report.wording import duration, plural
 from nightrun.rundir import Status
 
@@ -84,7 +85,7 @@ class Alarms:
             if self.told_of_finish == finish_of(status):
                 return
             self.told_of_finish = finish_of(status)
-            title, lines, level = "finished", [_figures(status)], "success"
+            title, lines, level = "finished", [*filter(None, (_figures(status), how_weights_differ(status)))], "success"
         elif ending.state == "stopped":
             title, lines, level = f"stopped {where}", [f"It stopped because {ending.reason}. {resume}"], "warning"
         elif ending.state == "killed":
@@ -114,8 +115,8 @@ def finish_of(status: Status) -> str:
 def _figures(status: Status) -> str:
     figures = [
         status.step and plural(status.step, "step"),
-        status.loss is not None and f"loss {status.loss:.4f}",
-        status.val_loss is not None and f"validation loss {status.val_loss:.4f}",
+        (loss := recent_loss(status)) is not None and f"loss {loss:.4f}",
+        validation_loss(status) and f"validation loss {validation_loss(status)}",
         status.goodput and f"goodput {status.goodput:.1%}",
         status.cost_usd and f"${status.cost_usd:,.2f}",
         f"{plural(status.incidents, 'line')} in the logbook",

@@ -112,7 +112,7 @@ def _ending(run: RunDir, status: Status | None, error: BaseException | None) -> 
         reason = str(error) if isinstance(error, NightrunError) else f"its supervisor failed: {error!r}"
     with suppress(OSError, NightrunError):
         status = status or last_written_status(run)
-    brief = replace(status or Status(), workers=[], spares=[], nodes=[], cordoned=[], reason=None)
+    brief = replace(status or Status(), workers=[], spares=[], nodes=[], cordoned=[], open_incidents=[], reason=None)
     return Ending(state, reason and without_credentials(reason)[:_LONGEST_REASON], brief)
 
 

@@ -16,9 +16,9 @@ from nightrun.monitoring.orders import Ending
 from nightrun.report.scores import METRICS
 from nightrun.report.wording import printable
 from nightrun.rundir import RunDir, Status
-from nightrun.rundir.status import last_written_status
+from nightrun.rundir.status import last_written_status, with_stall
 
-_STATES = ("running", "finished", "stopped", "failed")
+_STATES = ("running", "stalled", "finished", "stopped", "failed")
 _TAIL_BYTES = 1 << 14
 _RESULTS_KEPT = 100  # a rollback voids the newest
 
@@ -37,10 +37,12 @@ class RunCollector(Collector):
         with self._lock:
             self._incidents.update(str(line.get("kind")) for line in self._news("logbook"))
             record, status = self._run.read_record(), last_written_status(self._run)
+            status = with_stall(self._run, status) if status.state == "running" else status
             latest = {}
             for name, lines in self._results.items():
                 lines.extend(self._news(name))
                 held = (line for line in reversed(lines) if record.course.keeps(line["step"], line.get("lineage")))
+                held = (line for line in held if line["step"] <= status.step)  # a later one's step was lost
                 latest[name] = max(held, key=lambda line: line["step"], default={})
             return [
                 self._family("run_info", "The run's id, which trackers use too.", [((record.id,), 1)], "id"),
@@ -81,11 +83,16 @@ class RunCollector(Collector):
             ("step_duration_seconds", step.get("seconds"), "How long the last step took."),
             ("remaining_seconds", status.seconds_left, "The estimated time to the end."),
             ("loss", status.loss, "The training loss of the last step, in nats."),
+            ("mean_loss", status.mean_loss, "The mean training loss of recent steps, in nats."),
             ("grad_norm", step.get("grad_norm"), "The gradient's norm before clipping."),
             ("learning_rate", step.get("lr"), "The learning rate of the last step."),
             ("tokens_per_second", status.tokens_per_s, "The median speed of recent steps."),
             ("mfu_ratio", status.mfu, "Model FLOPs utilisation."),
-            ("goodput_ratio", status.goodput, "The share of wall time spent on steps that were kept."),
+            ("goodput_ratio", status.goodput, "The share of wall time that was not lost to incidents."),
+            ("lost_seconds_total", status.seconds_lost, "The time that incidents have cost."),
+            ("overhead_seconds", status.seconds_overhead, "Time between kept steps: evaluation and saves."),
+            ("distinct_incidents", status.distinct_incidents, "Incidents, with each outage counted once."),
+            ("weights_differ", bool(status.differences), "1 if the weights are not an undisturbed run's."),
             ("steps_redone_total", status.steps_redone, "Finished steps that were computed again."),
             ("worker_seconds_total", status.worker_hours * 3600, "Time of workers and spares."),
             ("cost_dollars_total", status.cost_usd, "What the run has cost."),

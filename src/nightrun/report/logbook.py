@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nightrun.report.wording import plural, printable
+from nightrun.rundir.incidents import IncidentCount, with_each_cost_once
 
 
 def _cost(entry: Mapping[str, Any]) -> str | None:
-    if entry.get("seconds_lost") is None:
-        return None
+    if entry.get("seconds_lost") is None or not (entry["seconds_lost"] or entry.get("steps_lost")):
+        return None  # the first line of an outage has all of its cost
     if entry.get("steps_lost") is None:
         return f"{entry['seconds_lost']:.1f} s"
     return f"{entry['seconds_lost']:.1f} s and {plural(entry['steps_lost'], 'finished step')}"
@@ -20,7 +21,7 @@ def one_line(entry: Mapping[str, Any]) -> str:
     lost = f" Lost {cost}." if cost else ""
     action = entry["action"]
     return printable(
-        f"step {entry['step']}: {entry['cause'].removesuffix('.')}. {action[0].upper()}{action[1:]}.{lost}"
+        f"step {entry['step']}: {entry['cause'].removesuffix('.')}. {action[:1].upper()}{action[1:]}.{lost}"
     )
 
 
@@ -39,5 +40,10 @@ def in_full(entry: Mapping[str, Any]) -> str:
     return printable("\n".join(lines))
 
 
-def whole_logbook(entries: Iterable[Mapping[str, Any]]) -> str:
-    return "\n\n".join(map(in_full, entries)) or "Nothing to report: the run has had no incident."
+def whole_logbook(entries: Iterable[dict[str, Any]]) -> str:
+    lines, incidents = with_each_cost_once(list(entries)), IncidentCount()
+    for line in lines:
+        incidents.add(line)
+    total = {key: sum(line.get(key) or 0 for line in lines) for key in ("seconds_lost", "steps_lost")}
+    summary = [f"In all: {plural(incidents.total, 'incident')}. Lost {_cost(total)}."] if _cost(total) else []
+    return "\n\n".join([*map(in_full, lines), *summary]) or "Nothing to report: the run has had no incident."

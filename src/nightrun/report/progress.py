@@ -18,6 +18,7 @@ from rich.text import Text
 
 from nightrun.config import Config, chosen
 from nightrun.report.logbook import one_line
+from nightrun.report.status import activity, how_weights_differ, recent_loss, validation_loss
 from nightrun.report.wording import count, duration, plural, printable
 from nightrun.rundir import Status
 
@@ -27,12 +28,14 @@ _CLOSE_SECONDS = 2.0
 
 def progress_line(status: Status) -> str:
     parts = [f"step {status.step:,}/{status.total_steps:,}"]
-    if status.loss is not None:
-        parts.append(f"loss {status.loss:.4f}")
-    if status.val_loss is not None:
-        parts.append(f"val {status.val_loss:.4f}")
-    if not status.workers:
+    if (loss := recent_loss(status)) is not None:
+        parts.append(f"loss {loss:.4f}")
+    if validation := validation_loss(status):
+        parts.append(f"val {validation}")
+    if status.phase == "starting":
         parts.append("starting workers")
+    elif status.phase != "training":
+        parts.append(activity(status))
     elif status.tokens_per_s and status.seconds_left is not None:
         parts += [f"{count(status.tokens_per_s)} tokens/s", f"{duration(status.seconds_left)} left"]
     return "  ".join(parts)
@@ -75,11 +78,14 @@ class Display:
 
     def ended(self, status: Status) -> None:
         if status.state == "finished":
-            losses = {"loss": status.loss, "validation loss": status.val_loss}
-            figures = "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
+            loss = recent_loss(status)
+            losses = {"loss": None if loss is None else f"{loss:.4f}", "validation loss": validation_loss(status)}
+            figures = "".join(f", {name} {text}" for name, text in losses.items() if text)
             self.say(
                 f"Finished {plural(status.step, 'step')}{figures}. Weights: sha256 {status.weights_sha256}", "green"
             )
+            if differ := how_weights_differ(status):
+                self.say(printable(differ), "yellow")
 
 
 class _Threaded(Display):

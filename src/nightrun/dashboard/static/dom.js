@@ -26,6 +26,13 @@ function fillIfChanged(node, inputs, build) {
   drawnFrom.set(node, key);
 }
 
+/** Redraws only the children whose content differs, so that a poll spares a click or a selection in the others. */
+function patch(node, children) {
+  if (node.children.length !== children.length) return fill(node, children);
+  children.forEach((child, place) => child.isEqualNode(node.children[place]) || node.children[place].replaceWith(child));
+  return node;
+}
+
 function table(headings, rows) {
   return el(
     "table",

@@ -43,6 +43,9 @@ const duration = orDash((seconds) => {
   return minutes ? `${minutes}m ${padded(rounded % 60)}s` : `${rounded}s`;
 });
 
+/** Finer than `duration`, so that costs can be seen to add up. */
+const cost = orDash((seconds) => (seconds < 1000 ? `${Math.max(0, seconds).toFixed(1)}s` : duration(seconds)));
+
 /** In the reader's time zone. `toLocaleString` would cost more than drawing a chart. */
 const clock = orDash((time, { date = false, seconds = false } = {}) => {
   const when = new Date(1000 * time);

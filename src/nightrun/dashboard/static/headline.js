@@ -5,10 +5,38 @@ const STATE_TONES = new Map([
   ["running", "good"],
   ["finished", "good"],
   ["stopped", "fault"],
+  ["stalled", "bad"],
   ["failed", "bad"],
 ]);
 
-const statePill = ({ state }) => el(`span.pill.${STATE_TONES.get(state) ?? "note"}`, capitalised(state ?? "unknown"));
+const PHASE_TONES = new Map([
+  ["starting", "note"],
+  ["resuming", "fault"],
+  ["recovering", "fault"],
+  ["going_back", "guard"],
+  ["stopping", "note"],
+]);
+
+function statePill({ status, words }) {
+  const tone = (status.state === "running" && PHASE_TONES.get(status.phase)) || STATE_TONES.get(status.state);
+  return el(`span.pill.${tone ?? "note"}`, capitalised(words?.activity ?? "unknown"));
+}
+
+const recentLoss = (status) => status.mean_loss ?? status.loss;
+
+/** The status's own, which is on the present branch. One from the first release may not name its step. */
+function latestValidation({ status, validation }) {
+  if (status.val_step != null) return { step: status.val_step, loss: status.val_loss };
+  return validation.lines.at(-1) ?? (status.val_loss == null ? null : { loss: status.val_loss });
+}
+
+const validationText = (validated) => (validated && validated.loss == null ? "not finite" : lossText(validated?.loss));
+
+function nextEvaluation({ next_eval_step, seconds_to_eval }) {
+  const when = seconds_to_eval == null ? "" : `, in ${duration(seconds_to_eval)}`;
+  return next_eval_step != null && `next at step ${whole(next_eval_step)}${when}`;
+}
+
 const tokensPerStep = ({ settings }) => Number(settings["train.batch_size"]) * Number(settings["data.seq_len"]) || null;
 
 function facts({ settings, status }) {
@@ -19,7 +47,7 @@ function facts({ settings, status }) {
   return [
     settings["model.preset"] ?? (layers && width && `${plural(Number(layers), "layer")} of width ${width}`),
     status.step && tokensPerStep({ settings }) && `${count(status.step * tokensPerStep({ settings }))} tokens seen`,
-    status.state === "running" && staff,
+    status.state === "running" && status.workers.length > 0 && staff,
     status.checkpoint_step && `checkpoint at step ${whole(status.checkpoint_step)}`,
     status.weights_sha256 && `weights ${status.weights_sha256.slice(0, 12)}`,
   ]
@@ -32,9 +60,9 @@ function tile(label, value, below, unit) {
   return el("div.card.tile", el("div.muted", label), el("div.value", value, unit && [" ", el("small", unit)]), note);
 }
 
-function progressBar({ step, total_steps }) {
+function progressBar({ kept_step, total_steps }) {
   const bar = el("div");
-  bar.style.width = `${total_steps ? (100 * step) / total_steps : 0}%`;
+  bar.style.width = `${total_steps ? (100 * kept_step) / total_steps : 0}%`;
   return el("div.progress", bar);
 }
 
@@ -50,35 +78,36 @@ function costTile(status) {
 }
 
 function timeTile({ status, steps }, now) {
-  if (status.state === "running" || !steps?.timeline) {
+  if (["running", "stalled"].includes(status.state) || !steps?.timeline) {
     const end = status.seconds_left == null ? null : now + status.seconds_left;
     return tile("Time left", duration(status.seconds_left), end && `ends ${clock(end, { date: !isToday(end) })}`);
   }
   const { start, end } = steps.timeline;
-  return tile("Time taken", duration(end - start), `until ${clock(end, { date: !isToday(end) })}`);
+  return tile("Time taken", duration(status.seconds_total ?? end - start), `until ${clock(end, { date: !isToday(end) })}`);
+}
+
+function aboutGoodput({ goodput, seconds_lost, seconds_total }) {
+  return goodput != null && seconds_lost != null && `${cost(seconds_lost)} lost of ${cost(seconds_total)}`;
 }
 
 function tiles(run, now) {
-  const { status } = run;
-  const validated = run.validation.lines.at(-1);
-  const loss =
-    status.loss == null
-      ? status.step > 0 && "not finite"
-      : `perplexity ${figure(Math.exp(Math.min(status.loss, 700)), 3)}`;
+  const { status, words } = run;
+  const [validated, loss] = [latestValidation(run), recentLoss(status)];
+  const aboutLoss =
+    loss == null
+      ? status.step > 0 && status.phase !== "resuming" && "not finite"
+      : `${status.mean_loss == null ? "" : "recent mean, "}perplexity ${figure(Math.exp(Math.min(loss, 700)), 3)}`;
+  const aboutValidation = [validated?.step != null && `at step ${whole(validated.step)}`, nextEvaluation(status)];
   const perStep = tokensPerStep(run) && status.tokens_per_s && tokensPerStep(run) / status.tokens_per_s;
   return [
     tile(
       "Step",
       whole(status.step),
-      progressBar(status),
+      words.unsaved_steps ?? progressBar(status),
       status.total_steps ? `of ${(status.total_steps < 1e5 ? whole : count)(status.total_steps)}` : "",
     ),
-    tile("Loss", lossText(status.loss), loss),
-    tile(
-      "Validation loss",
-      lossText(validated ? validated.loss : status.val_loss),
-      validated && `at step ${whole(validated.step)}`,
-    ),
+    tile("Loss", lossText(loss), aboutLoss),
+    tile("Validation loss", validationText(validated), aboutValidation.filter(Boolean).join("; ")),
     tile(
       "Throughput",
       count(status.tokens_per_s),
@@ -86,7 +115,7 @@ function tiles(run, now) {
       "tokens/s",
     ),
     tile("MFU", percent(status.mfu), status.mfu != null && "of peak FLOPS"),
-    tile("Goodput", percent(status.goodput), status.goodput != null && `${plural(status.steps_redone, "step")} redone`),
+    tile("Goodput", percent(status.goodput), aboutGoodput(status)),
     timeTile(run, now),
     costTile(status),
   ];
@@ -99,12 +128,17 @@ function notices({ runs, focus, lost }) {
     const { state, reason } = run.status;
     const named = (text) => (runs.length > 1 ? `${run.name}: ${text}` : text);
     for (const problem of [run.problem, run.unreadable].filter(Boolean)) found.push(["fault", named(problem)]);
-    if (reason && (state === "failed" || run === focus)) {
+    if (reason && (state === "failed" || state === "stalled" || run === focus)) {
       found.push([
         STATE_TONES.get(state) ?? "note",
         named(`${state === "failed" ? "The run gave up" : capitalised(state)}: ${reason}`),
       ]);
     }
+    const { unsaved_steps, how_weights_differ } = run.words;
+    if (unsaved_steps && run === focus) {
+      found.push(["fault", named(`${plural(run.status.step, "step")} had been computed, but ${unsaved_steps}.`)]);
+    }
+    if (how_weights_differ && run === focus) found.push(["guard", named(how_weights_differ)]);
     const damaged = ["steps", ...JOURNALS].reduce((sum, part) => sum + (run[part]?.damaged ?? 0), 0);
     if (damaged && run === focus)
       found.push(["note", named(`Passed over ${plural(damaged, "damaged line")} in the run's files.`)]);
@@ -116,16 +150,17 @@ function drawHeadline(scene) {
   const { focus, now, lost } = scene;
   const { status } = focus;
   const progress =
-    status.state === "running" && status.total_steps
+    focus.words.activity === "running" && status.total_steps
       ? `${Math.floor((100 * status.step) / status.total_steps)}%`
-      : status.state;
+      : focus.words.activity;
   document.title = `${progress} · ${focus.name} · nightrun`;
   fillIfChanged(byId("name"), focus.name, () => focus.name);
-  fill(byId("state"), statePill(lost ? { state: "unknown" } : status));
+  patch(byId("state"), [statePill(lost ? { status: {} } : focus)]);
   fillIfChanged(byId("facts"), facts(focus), () => facts(focus));
   const connection = lost ? [dot("bad"), "Not connected"] : [dot("good"), `Live, ${clock(now, { seconds: true })}`];
   fill(byId("connection"), source.isLive ? connection : `Saved ${clock(now, { date: true })}`);
-  fillIfChanged(byId("tiles"), [focus.index, status, focus.loaded], () => tiles(focus, now));
+  patch(byId("tiles"), tiles(focus, now));
+  fill(byId("evals-due"), nextEvaluation(status));
   const found = notices(scene);
   fillIfChanged(byId("notices"), found, () => found.map(([tone, text]) => el(`p.notice.${tone}`, text)));
 }

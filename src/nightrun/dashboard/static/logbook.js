@@ -8,12 +8,11 @@ const TONES = {
   note: ["fork", "config_changed", "fingerprint", "machine"],
 };
 const GRAVITY = ["note", "good", "guard", "fault", "bad"];
-const FOLLOW_UPS = ["cordon", "skip_batches", "new_data", "lower_lr", "no_remedy"]; // of the entry before
 const NAMES = { lower_lr: "lower rate" };
 
 const toneOf = (entry) => Object.keys(TONES).find((tone) => TONES[tone].includes(entry.kind)) ?? "fault";
 const kindOf = ({ kind }) => (Object.hasOwn(NAMES, kind) ? NAMES[kind] : (kind ?? "entry").replaceAll("_", " "));
-const isIncident = (entry) => !["good", "note"].includes(toneOf(entry)) && !FOLLOW_UPS.includes(entry.kind);
+const incidentsOf = ({ status, logbook }) => Math.max(status.distinct_incidents ?? 0, logbook.incidents ?? 0);
 
 /** A first word that may be a name, such as node2 or s3://bucket, keeps its case. */
 function sentence(text) {
@@ -24,7 +23,7 @@ function markOf(entry) {
   const tone = toneOf(entry);
   return {
     tone,
-    gravity: GRAVITY.indexOf(tone) + (isIncident(entry) ? 0.5 : 0),
+    gravity: GRAVITY.indexOf(tone) + (entry.is_incident ? 0.5 : 0),
     label: kindOf(entry),
     title: `${capitalised(kindOf(entry))}${entry.node ? ` on ${entry.node}` : ""}, step ${whole(entry.step)}.`,
     text: `${sentence(entry.cause)} ${sentence(entry.action)}`,
@@ -39,31 +38,41 @@ function entryNode(entry, zoomTo) {
     event.preventDefault();
     zoomTo(entry.step);
   };
-  const lost = entry.seconds_lost != null && `Lost ${duration(entry.seconds_lost)}`;
-  const steps = entry.steps_lost == null ? "" : ` and ${plural(entry.steps_lost, "finished step")}`;
+  const steps = entry.steps_lost ? ` and ${plural(entry.steps_lost, "finished step")}` : "";
+  const lost = (entry.seconds_lost > 0 || steps) && `Lost ${cost(entry.seconds_lost)}${steps}.`;
   const head = el(
     "div.head",
     el("span.dot"),
     el("b.clipped", capitalised(kindOf(entry))),
     entry.node && el("span.clipped", entry.node),
     el("button.link", { onclick: zoom, title: "Zoom to this step" }, `step ${whole(entry.step)}`),
-    el("span.push.muted", clock(entry.time, { date: !isToday(entry.time), seconds: true })),
+    el("span.push.muted", entry.isOpen ? "not over" : clock(entry.time, { date: !isToday(entry.time), seconds: true })),
   );
   return el(
     `details.entry.${toneOf(entry)}`,
     { open: openEntries.has(id), ontoggle: ({ target }) => openEntries[target.open ? "add" : "delete"](id) },
-    el("summary", head, el("p", sentence(entry.cause)), el("p.muted", sentence(entry.action))),
-    lost && el("p.muted", `${lost}${steps}.`),
+    el("summary", head, el("p", sentence(entry.cause)), el("p.muted", sentence(entry.action)), lost && el("p.cost", lost)),
     entry.diagnosis && el("p.muted", `Diagnosis: ${entry.diagnosis}.`),
     entry.evidence.map((line) => el("p.evidence", line)),
   );
+}
+
+/** The entries that wait for their cost. The first shows what is known of it so far. */
+function stillOpen({ status, logbook }) {
+  const isWritten = (entry) => logbook.lines.some((line) => line.time === entry.time && line.kind === entry.kind);
+  const written = logbook.seconds_lost ?? 0;
+  const seconds_lost = Math.min(status.seconds_pending ?? 0, (status.seconds_lost ?? 0) - written);
+  const open = status.open_incidents.filter((entry) => !isWritten(entry));
+  return open.map((entry, place) => ({ ...entry, isOpen: true, seconds_lost: place ? null : seconds_lost }));
 }
 
 function drawLogbook({ focus, zoomTo }) {
   const { lines, total } = focus.logbook;
   const entries = plural(total, "entry", "entries");
   fill(byId("logbook-count"), total > lines.length ? `the newest ${whole(lines.length)} of ${entries}` : entries);
-  fillIfChanged(byId("logbook"), [focus.index, focus.loaded.logbook], () =>
-    total ? lines.toReversed().map((entry) => entryNode(entry, zoomTo)) : empty("Nothing to report."),
-  );
+  const open = stillOpen(focus);
+  fillIfChanged(byId("logbook"), [focus.index, focus.loaded.logbook, open], () => {
+    const nodes = [...lines, ...open].toReversed().map((entry) => entryNode(entry, zoomTo));
+    return nodes.length ? nodes : empty("Nothing to report.");
+  });
 }

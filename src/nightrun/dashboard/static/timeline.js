@@ -5,17 +5,18 @@ const BAR = { top: 18, height: 18 };
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 const QUIET_SECONDS = 60; // without a step, after which the page says so
 
-function verdict({ status, steps, logbook }, now) {
-  const incidents = logbook.lines.filter(isIncident).length;
-  const atLeast = logbook.total > logbook.lines.length ? "Over " : "";
-  const quiet = status.state === "running" && steps?.timeline ? now - steps.timeline.end : 0;
+function verdict(run, now) {
+  const { status, steps, logbook, words } = run;
+  const [incidents, lost] = [incidentsOf(run), status.seconds_lost ?? logbook.seconds_lost];
+  const isStalled = status.state === "stalled";
+  const quiet = (isStalled || status.state === "running") && steps?.timeline ? now - steps.timeline.end : 0;
   const cordoned = status.nodes.filter((node) => node.cordon).length;
   return [
-    incidents ? atLeast + plural(incidents, "incident") : "No incident",
-    logbook.seconds_lost > 0 && `${duration(logbook.seconds_lost)} lost to faults`,
-    steps?.steps_abandoned > 0 && `${plural(steps.steps_abandoned, "step")} abandoned`,
+    incidents ? plural(incidents, "incident") : (isStalled ? "Stalled" : "No incident"),
+    lost > 0 && `${cost(lost)} lost`,
+    words.lost_steps,
     cordoned > 0 && `${plural(cordoned, "node")} cordoned`,
-    quiet > QUIET_SECONDS && `no step for ${duration(quiet)}`,
+    quiet > (isStalled ? 0 : QUIET_SECONDS) && `no step for ${duration(quiet)}`,
     status.state === "failed" && "needs a person",
   ]
     .filter(Boolean)
@@ -32,7 +33,7 @@ function timeTicks(start, end, most) {
 
 function paintTimeline(canvas, run, now) {
   const { start, end: lastStep, kept, discarded, step } = run.steps.timeline;
-  const end = run.status.state === "running" ? Math.max(lastStep, now) : lastStep;
+  const end = ["running", "stalled"].includes(run.status.state) ? Math.max(lastStep, now) : lastStep;
   const width = canvas.clientWidth;
   const at = (time) => (width * (time - start)) / (end - start);
   [canvas.width, canvas.height] = [width * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
@@ -84,9 +85,9 @@ function paintTimeline(canvas, run, now) {
 
 function drawTimeline({ focus, now }) {
   const [node, isReady] = [byId("timeline"), Boolean(focus.steps?.timeline)];
-  fill(byId("verdict"), verdict(focus, now));
+  fillIfChanged(byId("verdict"), verdict(focus, now), () => verdict(focus, now));
   const evaluating = focus.evals.lines.length ? [["note", "evaluating"]] : [];
-  const key = [[focus.tone, "steps kept"], ["bad", "abandoned or redone"], ...evaluating, ["line", "not training"]];
+  const key = [[focus.tone, "steps kept"], ["bad", "steps lost"], ...evaluating, ["line", "not training"]];
   drawKey("timeline-key", isReady ? key : []);
   fillIfChanged(node, isReady || noStepsYet([focus]), () => (isReady ? el("canvas") : empty(noStepsYet([focus]))));
   if (isReady) paintTimeline(node.firstChild, focus, now);

@@ -34,9 +34,12 @@ function curveLines(field, scene, exact) {
   const { focus, shown } = scene;
   const branches = shown.includes(focus) ? (focus.steps?.abandoned ?? []).filter((points) => field in points) : [];
   const abandoned = { label: "abandoned", tone: "bad", thin: true };
+  const lost = shown.includes(focus) && focus.steps?.lost[field] && focus.steps.lost.step.length ? [focus.steps.lost] : [];
+  const toRedo = { label: "lost, to be redone", tone: "bad", thin: true, dashed: true };
   const kept = (run) => ({ label: shown.length > 1 ? run.name : "kept", tone: run.tone, thin: field !== "loss" });
   return [
     ...branches.map((points) => ({ ...curveLine(focus, points, field, scene, exact), ...abandoned })),
+    ...lost.map((points) => ({ ...curveLine(focus, points, field, scene, exact), ...toRedo })),
     ...shown
       .filter((run) => run.steps)
       .map((run) => ({ ...curveLine(run, run.steps.kept, field, scene, exact), ...kept(run) })),
@@ -121,11 +124,15 @@ function drawTraining(scene) {
     charts[field].draw({ ...style, lines: curveLines(field, scene, style.exact), axis, marks, whenEmpty });
   }
   const lines = validationLines(scene);
+  const notFinite = onFocus(focus.validation.lines)
+    .filter(({ loss }) => loss == null)
+    .map(({ step }) => ({ x: axis.of(focus, step) }));
   charts.validation.draw({
     lines,
     axis,
+    gaps: notFinite,
     format: lossText,
-    whenEmpty: "None yet. eval.every says how often it is computed.",
+    whenEmpty: notFinite.length ? "It has not been finite." : "None yet. eval.every says how often it is computed.",
   });
   drawKey("validation-key", keyOf(lines));
 }
