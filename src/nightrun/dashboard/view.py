@@ -50,7 +50,7 @@ class RunView:
         self._record_is_sound = False
         self._status = Status(state="unknown")
         self._sketch: dict[str, Any] | None = None
-        self._starter = None if os.path.lexists(self._run.record) else command_starting(path)
+        self._starter = None if RunDir.holds_run(path) else command_starting(path)
 
     def _course(self) -> Course | None:
         """That of the last record which could be read."""
@@ -58,21 +58,23 @@ class RunView:
             if (now := stamp(self._run.record)) != self._record_stamp or not self._record_is_sound:
                 self._record_stamp, self._record_is_sound = now, False
                 with suppress(*_DAMAGE):
-                    if is_own_file(self._run.record) and _is_sound(record := self._run.read_record()):
+                    if not self._foreign_file(self._run.record, self._run.record_copy) and _is_sound(
+                        record := self._run.read_record()
+                    ):
                         self._record, self._record_is_sound = record, True
             return self._record.course if self._record else None
 
     def _read_status(self) -> str | None:
         """Returns what is wrong with the run's own records, if anything."""
         run = self._run
-        if not os.path.lexists(run.record) and self._record is None:
+        is_there = os.path.lexists(run.record) or RunDir.holds_run(run.path)
+        if not is_there and self._record is None:
             self._status = self._before_the_record()
             return None
-        if not os.path.lexists(run.record):
+        if not is_there:
             return "The run's folder is gone. This is what was last read from it."
-        for path in (run.record, run.status, run.lock):
-            if os.path.lexists(path) and not is_own_file(path):
-                return f"{path.name} is not a file within the run's folder, so it is not read."
+        if path := self._foreign_file(run.record, run.record_copy, run.status, run.lock):
+            return f"{path.name} is not a file within the run's folder, so it is not read."
         try:
             self._status = read_status(run)
         except _DAMAGE:
@@ -80,6 +82,10 @@ class RunView:
         if self._queue and is_own_file(run.scheduler):
             self._status = self._queue.corrected(self._status)
         return None if self._record_is_sound else "run.json is damaged, so abandoned steps may show as kept."
+
+    @staticmethod
+    def _foreign_file(*paths: Path) -> Path | None:
+        return next((path for path in paths if os.path.lexists(path) and not is_own_file(path)), None)
 
     def _before_the_record(self) -> Status:
         if is_starting(self._run) or (self._starter and is_at_work(self._starter)):

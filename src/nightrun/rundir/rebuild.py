@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nightrun.checkpoint.store import Checkpoint, CheckpointStore, Damaged
-from nightrun.checkpoint.weights_digest import weights_sha256
 from nightrun.errors import InputError
 from nightrun.rundir.account import Account
 from nightrun.rundir.layout import RunDir, RunRecord
+
+if TYPE_CHECKING:
+    from nightrun.checkpoint.store import Checkpoint
 
 _QUICK_BYTES = 32 << 20  # of metrics, which take about a second to read
 _FIRST_RELEASES_OWN = ("step", "total_steps", "loss", "tokens_per_s", "mfu", "goodput", "steps_redone", "incidents")
@@ -28,7 +29,9 @@ def _stamp(run: RunDir) -> Stamp:
     return tuple(stamps)
 
 
-def _newest_checkpoint(run: RunDir, record: RunRecord) -> Checkpoint | None:
+def _newest_checkpoint(run: RunDir, record: RunRecord) -> "Checkpoint | None":
+    from nightrun.checkpoint.store import CheckpointStore  # the config's types come with it, and are slow to import
+
     return None if record.is_watched else next(iter(CheckpointStore(run.checkpoints).on_course(record.course)), None)
 
 
@@ -60,6 +63,9 @@ def rebuilt_figures(run: RunDir) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _rebuilt_figures(run: RunDir, _: Stamp) -> dict[str, Any]:
+    from nightrun.checkpoint.store import Damaged
+    from nightrun.checkpoint.weights_digest import weights_sha256
+
     record = run.read_record()
     account, checkpoint = Account.read(run, record), _newest_checkpoint(run, record)
     saved = checkpoint.step if checkpoint else 0

@@ -1,6 +1,5 @@
 """Where a run stands: a small file that the supervisor keeps fresh, so that readers need not scan the metrics."""
 
-import os
 import time
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -100,7 +99,7 @@ def last_written_status(run: RunDir) -> Status:
 def read_status(run: RunDir) -> Status:
     """How the run stands now, also if its supervisor is gone or frozen, or its status is damaged."""
     live = is_live(run)  # first: a supervisor writes its last status before it lets go of the lock
-    if not os.path.lexists(run.record) and is_starting(run):
+    if not RunDir.holds_run(run.path) and is_starting(run):
         return Status(phase="starting")
     status = _written_status(run)
     if status is None:
