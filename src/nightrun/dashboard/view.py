@@ -19,7 +19,7 @@ from nightrun.dashboard.steps import Steps
 from nightrun.dashboard.tail import is_own_file, stamp
 from nightrun.errors import InputError
 from nightrun.privacy import without_credentials
-from nightrun.report.status import activity, how_weights_differ, lost_steps, unsaved_steps
+from nightrun.report.status import activity, goodput, how_weights_differ, lost_steps, unsaved_steps
 from nightrun.rundir import RunDir, Status, read_status
 from nightrun.rundir.layout import RunRecord
 from nightrun.rundir.status import is_starting
@@ -110,7 +110,10 @@ class RunView:
             kept = {name: self._kept_step(of_results=name != "steps") for name in ("steps", *_RESULTS)}
         if problem and found.state == "running":
             found = replace(found, state="unknown", seconds_left=None)
-        status = shapes.shaped(asdict(found), shapes.STATUS) | {"kept_step": found.kept_step}
+        status = shapes.shaped(asdict(found), shapes.STATUS) | {
+            "kept_step": found.kept_step,
+            "goodput": shapes.number(goodput(found)),
+        }
         wordings = (activity, lost_steps, unsaved_steps, how_weights_differ)
         files = {"steps": self._run.metrics} | {name: getattr(self._run, name) for name in JOURNALS}
         amendments = course.amendments if course else ()

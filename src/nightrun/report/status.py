@@ -29,6 +29,13 @@ def recent_loss(status: Status) -> float | None:
     return status.loss if status.mean_loss is None else status.mean_loss
 
 
+def goodput(status: Status) -> float | None:
+    """From the times beside it, as the first release's own figure counts overhead as lost."""
+    if status.goodput is None or status.seconds_lost is None or not status.seconds_total:
+        return status.goodput
+    return 1 - status.seconds_lost / status.seconds_total
+
+
 def validation_loss(status: Status) -> str | None:
     if status.val_loss is None:
         return None if status.val_step is None else "not finite"
@@ -101,8 +108,8 @@ def describe_status(status: Status) -> str:
         "Time": _time_spent(status),
         "Time left": status.seconds_left is not None and duration(status.seconds_left),
         "Cost": status.cost_usd is not None and f"${status.cost_usd:,.2f}{to_go}",
-        "Goodput": status.goodput is not None
-        and f"{status.goodput:.1%}, with {lost_steps(status) or '0 steps redone'}",
+        "Goodput": goodput(status) is not None
+        and f"{goodput(status):.1%}, with {lost_steps(status) or '0 steps redone'}",
         "Checkpoint": status.checkpoint_step and f"step {status.checkpoint_step:,}",
         "Workers": _places(status.workers),
         "Spares": _places(status.spares),
@@ -125,7 +132,7 @@ def status_table(runs: Sequence[tuple[str, Status]]) -> str:
             (loss := recent_loss(status)) is not None and f"{loss:.4f}",
             validation_loss(status),
             status.tokens_per_s and count(status.tokens_per_s),
-            status.goodput is not None and f"{status.goodput:.1%}",
+            goodput(status) is not None and f"{goodput(status):.1%}",
             str(status.distinct_incidents),
             status.seconds_left is not None and duration(status.seconds_left),
             status.cost_usd is not None and f"${status.cost_usd:,.2f}",

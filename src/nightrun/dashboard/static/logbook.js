@@ -63,6 +63,10 @@ function stillOpen({ status, logbook }) {
   const written = logbook.seconds_lost ?? 0;
   const seconds_lost = Math.min(status.seconds_pending ?? 0, (status.seconds_lost ?? 0) - written);
   const open = status.open_incidents.filter((entry) => !isWritten(entry));
+  if (!open.length && seconds_lost >= 0.05 && status.state !== "running") {
+    const cause = "the release that trained this run recorded no cost for rollbacks and resumes";
+    return [{ kind: "in_no_entry", step: status.step, cause, seconds_lost, evidence: [] }];
+  }
   return open.map((entry, place) => ({ ...entry, isOpen: true, seconds_lost: place ? null : seconds_lost }));
 }
 
