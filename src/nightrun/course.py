@@ -30,6 +30,8 @@ class Settings:
     z_loss: float = 0.0
     embedding_grad_scale: float = 1.0
     guard: bool = True
+    turn: list[float] | None = None  # the step at which the schedule last changed, and the share of the peak it had
+    rewarm_steps: int = 0  # over which the rate then joins the new schedule; with 0 it decays from the turn
     lr_ceiling: float | None = None  # this and the next are set by the guard alone
     skipped: list[list[int]] = field(default_factory=list)  # first batch and count, in order
 
@@ -48,6 +50,10 @@ class Amendment:
     # epochs: the weights that give each source what is left of its epochs.
     kind: str = "config"
     seen_at: int = 0  # the step at which the trouble was found
+    # Of a rollback: some of the abandoned steps, each with the abandoned model's loss on its batch.
+    losses: list[list[float]] = field(default_factory=list)
+    # If given, the steps up to `step` are on record and are not judged again. These are the ones not applied.
+    dropped: list[int] | None = None
 
     @property
     def is_remedy(self) -> bool:
@@ -80,6 +86,21 @@ class Course:
             if amendment.step <= step:
                 values.update(amendment.changes)
         return Settings(**values)
+
+    def standing(self, step: int) -> list[Amendment]:
+        """The amendments made since the settings of `step`, or of an earlier step, last changed."""
+        changed = (place for place, each in enumerate(self.amendments) if each.changes and each.step < step)
+        return list(self.amendments[max(changed, default=-1) + 1 :])
+
+    def last_final(self, step: int) -> int:
+        """The latest step up to `step` at which the run once ended, and was then made longer; or 0."""
+        total, final = 0, 0
+        for amendment in self.amendments:
+            longer = amendment.changes.get("total_steps", total)
+            if amendment.step == total < longer and total <= step:
+                final = total
+            total = longer
+        return final
 
     def batch_of(self, step: int) -> int:
         """The batch that a step trains on. Both count from 1, and are equal until batches are skipped."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nightrun.checkpoint.store import Checkpoint, CheckpointStore, Damaged, link_or_copy
-from nightrun.course import Course
+from nightrun.course import Amendment, Course
 from nightrun.rundir import RunDir
 from nightrun.rundir.journal import Journal, read_journal
 from nightrun.rundir.layout import RunRecord
@@ -42,6 +42,15 @@ def copy_lines(source: Path, destination: Path, step: int, *, one_a_step: bool) 
     with closing(Journal(destination)) as journal:
         for line in lines:
             journal.append(line)
+
+
+def with_past_on_record(course: Course, run: RunDir, record: RunRecord, step: int) -> Course:
+    """Format 1's guard dropped some finite steps, so the metrics say which steps up to `step` were applied."""
+    if record.first_format > 1 or not step:
+        return course
+    lines = (line for line in read_journal(run.metrics) if record.course.holds(line["step"], line["lineage"]))
+    applied = {line["step"]: line["applied"] for line in lines if line["step"] <= step}
+    return course.amended(Amendment(step, kind="redo", dropped=sorted(each for each in applied if not applied[each])))
 
 
 def course_until(course: Course, step: int) -> Course:

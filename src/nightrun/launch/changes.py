@@ -7,10 +7,11 @@ from typing import Any
 from nightrun.config import Config
 from nightrun.config.resolve import settings_of, value_at
 from nightrun.config.resume import FIXED
-from nightrun.course import Amendment
+from nightrun.course import Amendment, Course
 from nightrun.data import Corpus
 from nightrun.errors import InputError
 from nightrun.rundir.layout import RunRecord
+from nightrun.training.schedule import SHAPING, turn_at
 
 _KEYS = {
     "phases": "data.phases",
@@ -73,10 +74,14 @@ def refuse_idle_changes(step: int, total_steps: int, changes: Mapping[str, tuple
         )
 
 
-def amendment_for(step: int, changes: Mapping[str, tuple[Any, Any]]) -> Amendment:
+def amendment_for(course: Course, step: int, changes: Mapping[str, tuple[Any, Any]]) -> Amendment:
+    """A person's changes from `step` on. A new length or schedule takes the rate on from where it stands."""
     values = {name: now for name, (_, now) in changes.items()}
     if "lr" in values:
         values["lr_ceiling"] = None  # a person's rate replaces the guard's
+    if not SHAPING.isdisjoint(values):
+        after = course.amended(Amendment(step, values)).settings_after(step)
+        values |= turn_at(step, course.settings_after(max(0, step - 1)), after)
     return Amendment(step, values)
 
 

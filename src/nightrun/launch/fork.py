@@ -2,17 +2,20 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, cast
 
+from nightrun.config import Config
 from nightrun.config.load import dump_config
 from nightrun.config.resolve import settings_of
 from nightrun.config.run_folder import problem_with_run_dir
+from nightrun.course import Course, Settings
 from nightrun.errors import InputError
 from nightrun.events.actions import Entry
 from nightrun.files import write_config
-from nightrun.launch.branch import copy_checkpoint, copy_lines, course_until, in_folder_of
+from nightrun.launch.branch import copy_checkpoint, copy_lines, course_until, in_folder_of, with_past_on_record
 from nightrun.launch.changes import (
     amendment_for,
     changed_settings,
@@ -23,7 +26,9 @@ from nightrun.launch.changes import (
 )
 from nightrun.launch.preflight import prepare_job
 from nightrun.launch.remix import meeting_epochs
-from nightrun.launch.train import as_config, train
+from nightrun.launch.train import as_config, train_on
+from nightrun.report.progress import Display, display_for
+from nightrun.report.wording import duration, plural
 from nightrun.rundir import RunDir, Status
 from nightrun.rundir.journal import read_journal
 from nightrun.rundir.layout import new_run_id
@@ -35,10 +40,11 @@ def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) ->
         raise InputError(f"The fork's {problem}")
     record, new = run.read_trained_record(), RunDir(folder)
     if os.path.lexists(new.path) and (not new.path.is_dir() or any(new.path.iterdir())):
-        resume = f" To resume a fork, run `nightrun train {new.config}`." if RunDir.holds_run(new.path) else ""
+        resume = f" To resume a fork, run `nightrun train {folder}`." if RunDir.holds_run(new.path) else ""
         raise InputError(f"{folder} already exists. Give the fork a new folder.{resume}")
-    taken = (line["step"] for line in read_journal(run.metrics) if record.course.holds(line["step"], line["lineage"]))
-    if step > (reached := max(taken, default=0)):
+    lines = (line for line in read_journal(run.metrics) if record.course.holds(line["step"], line["lineage"]))
+    seconds = {line["step"]: line["seconds"] for line in lines}
+    if step > (reached := max(seconds, default=0)):
         raise InputError(f"--step is {step}, but {run.path} has only reached step {reached}.")
     with in_folder_of(record):
         own = {"run_dir": str(new.path)}
@@ -50,17 +56,12 @@ def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) ->
         refuse_other_run(record, job.config, digests_of(job.corpus), job.tokenizer.digest)
         if job.config.total_steps < step:
             raise InputError(f"`train.duration` is {job.config.total_steps} steps, which is before --step {step}.")
-        course = course_until(record.course, step)
+        course = with_past_on_record(course_until(record.course, step), run, record, step)
         changes = changed_settings(record, job.config)
         refuse_idle_changes(step, job.config.total_steps, changes)
         # What a person changed in the old run after this step is in its config, so the fork has that too.
-        first = asdict(course.amendments[0])["changes"]
-        for amendment in course.amendments[1:]:
-            first |= amendment.changes if amendment.kind == "config" else {}
-        wanted = {name: (first[name], now) for name, now in asdict(settings_of(job.config)).items()}
-        differing = {name: pair for name, pair in wanted.items() if pair[0] != pair[1] and name != "lr_ceiling"}
-        if differing or changes:
-            course = course.amended(amendment_for(step, differing | changes))
+        if differing := _differing(course, settings_of(job.config)) | changes:
+            course = course.amended(amendment_for(course, step, differing))
         if job.by_epochs:
             course = meeting_epochs(course, job, step)
         try:
@@ -81,4 +82,37 @@ def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) ->
             )
         except OSError as error:
             raise InputError(f"Cannot write the fork in {folder}: {error}. Make room, and remove it.") from error
-        return train(job.config)
+        display = display_for(progress=True)
+        if start < step:
+            display.say(_cost_of_going_back(start, step, seconds))
+        return train_on(cast(Display, _AsNewRun(display)), job.config)
+
+
+class _AsNewRun:
+    """A display that announces a new run. A fork has a record before it trains, which would look like a resume."""
+
+    def __init__(self, display: Display) -> None:
+        self._display = display
+
+    def began(self, config: Config, *, resumed: bool) -> None:
+        self._display.began(config, resumed=False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._display, name)
+
+
+def _differing(course: Course, wanted: Settings) -> dict[str, tuple[Any, Any]]:
+    """Where `wanted` differs from what a person last set on this course."""
+    given: dict[str, Any] = {}
+    for amendment in course.amendments:
+        given |= amendment.changes if amendment.kind == "config" else {}
+    before = asdict(replace(Settings(**given), turn=None, rewarm_steps=0, lr_ceiling=None))
+    return {name: (before[name], now) for name, now in asdict(wanted).items() if before[name] != now}
+
+
+def _cost_of_going_back(start: int, step: int, seconds: Mapping[int, float]) -> str:
+    took = sum(seconds.get(each, 0.0) for each in range(start + 1, step + 1))
+    return (
+        f"Step {step:,} has no checkpoint, so the fork first computes {plural(step - start, 'step')} again from step "
+        f"{start:,}. That takes about {duration(max(1.0, took))} at the run's pace."
+    )

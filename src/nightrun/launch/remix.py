@@ -20,7 +20,7 @@ Changes = Mapping[str, tuple[Any, Any]]
 def resumed_course(course: Course, job: Job, step: int, changes: Changes) -> Course:
     """The course of a run that goes on after `step` with a changed config."""
     _refuse_idle_weights(job, step, changes)
-    course = course.amended(amendment_for(step, changes))
+    course = course.amended(amendment_for(course, step, changes))
     return course if MIX_SETTINGS.isdisjoint(changes) else meeting_epochs(course, job, step)
 
 

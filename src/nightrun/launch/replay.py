@@ -3,7 +3,7 @@
 import re
 import tempfile
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from nightrun.config.monitoring import UNMONITORED
 from nightrun.config.resolve import with_values
 from nightrun.config.units import Amount
 from nightrun.errors import InputError
-from nightrun.launch.branch import copy_checkpoint, in_folder_of
+from nightrun.launch.branch import copy_checkpoint, in_folder_of, with_past_on_record
 from nightrun.launch.changes import digests_of, refuse_other_run
 from nightrun.launch.preflight import prepare_job
 from nightrun.launch.train import raise_unless_finished, run_job
@@ -82,6 +82,7 @@ def replay(run: RunDir, first: int, last: int, *, workers: int | None = None, pr
         job = prepare_job(config, record, display.preparing, relatives=[run])
         refuse_other_run(record, job.config, digests_of(job.corpus), job.tokenizer.digest)
         started_from = copy_checkpoint(run, scratch, record.course, first - 1)
+        record = replace(record, course=with_past_on_record(record.course, run, record, last))
         with exclusive(scratch):
             raise_unless_finished(run_job(scratch, record, job, display, replay_until=last))
         again = _lines(scratch, first, last)
