@@ -5,23 +5,21 @@ import random
 
 import pytest
 
-from nightrun.guard.detector import Detector, Divergence, Point, Reading
+from nightrun.guard.detector import Context, Detector, Divergence, Point, Reading
 
 
 def healthy(step):
     return 2 + 4 / (1 + step / 20)
 
 
-def watch(
-    loss=healthy, harm=lambda step: 0.0, steps=600, noise=0.03, seed=0, grad_norm=lambda step: 1.0, in_order=False
-):
+def watch(loss=healthy, harm=lambda step: 0.0, steps=600, noise=0.03, seed=0, grad_norm=lambda step: 1.0, **told):
     """Returns the divergence with the step at which it was found, or the last detector and the skipped steps."""
     detector, draw, skipped = Detector(), random.Random(seed), []
     for done in range(steps + 1):
         witnesses = detector.witnesses_due(done, last=done == steps)
         recalled = sum(point.loss for point in witnesses) / len(witnesses) + harm(done) if witnesses else None
         safe = detector.safe_step(done)
-        detector = detector.judge(done, recalled, last=done == steps, in_order=in_order)
+        detector = detector.judge(done, recalled, last=done == steps, **told)
         if isinstance(detector, Divergence):
             assert safe < detector.onset or safe == 0
             return detector, done
@@ -90,14 +88,50 @@ def test_harder_or_easier_data_that_does_the_model_no_harm_becomes_the_new_norma
     assert detector.level == pytest.approx(healthy(600) + change(600), abs=0.1)
 
 
-def test_an_extreme_step_is_skipped_and_four_in_a_row_are_a_divergence():
-    def extreme(*steps):
-        return watch(
-            lambda step: 9 if step in steps else healthy(step), grad_norm=lambda step: 1 + 99 * (step in steps)
-        )
+def test_a_finite_step_is_applied_however_extreme():
+    rare = {*range(100, 600, 12), *range(300, 306)}
+    detector, skipped = watch(lambda step: 3 if step in rare else 0.01, grad_norm=lambda step: 1 + 1e4 * (step in rare))
+    assert (isinstance(detector, Detector), skipped) == (True, [])
 
-    assert extreme(100, 200)[1] == [100, 200]
-    assert extreme(*range(100, 110)) == (Divergence(100, extreme(*range(100, 104))[0].cause), 103)
+
+def test_a_step_that_is_not_finite_is_skipped_and_four_in_a_row_are_a_divergence():
+    def broken(*steps):
+        return watch(lambda step: math.nan if step in steps else healthy(step))
+
+    assert broken(100, 200)[1] == [100, 200]
+    assert broken(*range(100, 110)) == (Divergence(100, broken(*range(100, 104))[0].cause), 103)
+
+
+@pytest.mark.parametrize("onset", [300, 597])
+@pytest.mark.parametrize(
+    ("context", "harm", "diverges"),
+    [
+        (Context(shift=2), 4, False),
+        (Context(shift=2, is_junk=True), 4, True),
+        (Context(shift=2, copes=False), 4, True),
+        (Context(shift=0.1), 4, True),
+        (Context(shift=2), math.nan, True),
+    ],
+)
+def test_forgetting_is_no_harm_as_far_as_new_data_accounts_for_it(onset, context, harm, diverges):
+    found, _ = watch(
+        lambda step: healthy(step) + 2 * (step >= onset), lambda step: harm * (step >= onset), context=lambda: context
+    )
+    assert isinstance(found, Divergence) == diverges
+
+
+def test_harm_must_last_and_not_only_show_late_in_a_long_episode():
+    def loss(step):
+        return healthy(step) + 3 * (300 <= step < 360 and step % 2 == 0)
+
+    assert isinstance(watch(loss, lambda step: 1.5 * (335 < step < 350))[0], Detector)
+    assert watch(loss, lambda step: 1.5 * (step > 320))[0].onset == 300
+
+
+@pytest.mark.parametrize(("rise", "rewarming", "diverges"), [(0.6, False, True), (0.6, True, False), (5, True, True)])
+def test_a_rate_that_warms_up_again_may_cost_some_loss(rise, rewarming, diverges):
+    found, _ = with_harm(lambda step: rise * min(1, max(0, step - 300) / 25), rewarming=rewarming)
+    assert isinstance(found, Divergence) == diverges
 
 
 def test_a_run_that_is_never_finite_diverges_from_its_first_step():

@@ -1,3 +1,4 @@
+import math
 from dataclasses import asdict
 
 import pytest
@@ -11,16 +12,34 @@ SETTINGS = Settings(2000, 4, {"a": 1.0}, 0.01, 0, "cosine", 0.2, 0.1, [0.9, 0.99
 START = Course((Amendment(0, asdict(SETTINGS)),))
 
 
-def diverge(course, onset, odd=()):
+class Scout:
+    """The unharmed model has a loss of 2, and of 6 on batches of junk or of foreign text."""
+
+    junk_steps = 1
+
+    def __init__(self, course, junk, foreign):
+        self.batch_of, self.junk, self.foreign = course.batch_of, junk, foreign
+
+    def loss(self, step):
+        return 6 if self.is_odd(step) else 2
+
+    def is_odd(self, step):
+        return self.batch_of(step) in self.junk or self.batch_of(step) in self.foreign
+
+    def is_junk(self, steps):
+        return all(self.batch_of(step) in self.junk for step in steps)
+
+
+def diverge(course, onset, junk=(), foreign=(), loss=9):
     """The course after a divergence that is found 10 steps after its onset, and the review that may follow."""
 
     def lr_at(step):
         return course.settings_after(step).lr_ceiling or 0.01
 
-    rollback = remedies.go_back(Divergence(onset, ""), onset + 10)
+    rollback = remedies.go_back(course, Divergence(onset, ""), onset + 10, [(onset + 5, loss)])
     course = course.amended(rollback)
     assert remedies.awaited(course, rollback.step) == rollback
-    found = remedies.review(course, rollback, lambda step: course.batch_of(step) in odd, lr_at, usual_lr=0.004)
+    found = remedies.review(course, rollback, Scout(course, junk, foreign), lr_at, usual_lr=0.004)
     return course.amended(found.amendment)
 
 
@@ -58,8 +77,42 @@ def test_odd_batches_that_explain_nothing_do_not_hold_up_the_ladder():
     assert kinds(course) == [*["skip_bad"] * 3, "skip", *["lower_lr"] * 4, "give_up"]
 
 
-def test_data_that_changes_for_good_is_trained_on():
-    course = diverge(START, 500, odd=range(500, 10**6))
+def test_real_text_is_never_skipped_with_the_junk_before_it():
+    course = diverge(START, 500, junk=range(500, 540), foreign=range(540, 600))
+    assert course.latest.skipped == [[500, 40]]
+
+
+@pytest.mark.parametrize(("loss", "kind"), [(4, "new_data"), (9, "skip"), (math.nan, "skip")])
+def test_odd_text_is_trained_on_unless_the_model_got_worse_at_it_too(loss, kind):
+    course = diverge(START, 500, foreign=range(500, 600), loss=loss)
+    assert kinds(course) == [kind]
+    assert [remedies.is_settled(course, step) for step in (510, 511)] == [kind == "new_data", False]
+    assert not remedies.is_settled(course.amended(Amendment(505, {"lr": 1.0})), 510)
+
+
+def test_no_rollback_goes_behind_a_model_that_was_once_final():
+    course = START.amended(Amendment(2000, {"total_steps": 3000})).amended(Amendment(3000, {"total_steps": 4000}))
+    course = course.amended(Amendment(3500, {"total_steps": 5000}))
+    targets = [remedies.go_back(course, Divergence(onset, ""), onset + 7).step for onset in (2001, 3002, 3100, 3501)]
+    assert targets == [2000, 3000, 3095, 3496]
+
+
+def test_steps_on_record_stand_until_an_earlier_step_changes():
+    course = START.amended(Amendment(300, kind="redo", dropped=[100, 250])).amended(Amendment(300, {"lr": 1.0}))
+    assert [remedies.is_settled(course, step) for step in (299, 300)] == [True, False]
+    assert [step for step in range(1, 400) if remedies.was_dropped(course, step)] == [100, 250]
+    course = course.amended(Amendment(200, {"skipped": [[201, 5]]}, "skip"))
+    assert [step for step in range(1, 400) if remedies.was_dropped(course, step)] == [100]
+
+
+@pytest.mark.parametrize(("lr", "allowed"), [(0.01, [False, True, True, False]), (1.0, [False] * 4)])
+def test_the_loss_may_rise_for_a_while_after_an_extension_at_a_proven_rate(lr, allowed):
+    course = START.amended(Amendment(2000, {"total_steps": 4000, "lr": lr, "turn": [2000, 0.1], "rewarm_steps": 100}))
+    assert [remedies.is_rewarming(course, step) for step in (2000, 2001, 2200, 2400)] == allowed
+
+
+def test_junk_that_goes_on_for_good_is_trained_on():
+    course = diverge(START, 500, junk=range(500, 10**6))
     assert (kinds(course)[-1], course.batch_of(900), remedies.starts_afresh(course, 499)) == ("new_data", 900, True)
 
 

@@ -2,10 +2,14 @@
 
 import json
 import random
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from harness import nightrun, write_story
+
+from nightrun.rundir import RunDir
 
 
 def fault(kind, step, rank=0, **more):
@@ -33,6 +37,38 @@ def test_a_stretch_of_junk_is_found_named_and_skipped(undisturbed, junk):
     assert run.logbook[1]["evidence"] == ["story: samples 960 to 1439"]
     kept = {line["step"]: line["loss"] for line in run.metrics}
     assert max(kept[step] for step in range(100, 241)) < 1.5 * kept[100]
+
+
+def test_a_change_of_script_and_then_an_extension_are_left_alone(new_run, tmp_path):
+    text, batch = write_story(tmp_path / "sorted.txt", 3000).read_text(), 8 * 16
+    cyrillic = text.translate({ord("a") + place: 0x430 + place for place in range(26)})
+    (tmp_path / "sorted.txt").write_text(text[: 120 * batch] + cyrillic, "utf-8")
+    data = {"shuffle": False, "sources": {"story": str(tmp_path / "sorted.txt")}}
+    run = new_run(data=data, train={"duration": 140}).train().train("train.duration=260")
+    assert (run.kinds, len(run.metrics)) == (["config_changed"], 260)
+    rates = [line["lr"] for line in run.metrics]
+    assert rates[140] < 1.3 * rates[139] and rates[160] > 3 * rates[139]
+
+
+@pytest.mark.slow
+def test_a_rare_answer_is_never_dropped(new_run, tmp_path):
+    draw, rare, usual = random.Random(0), {"prompt": "fire", "response": "ALARM"}, {"prompt": "rain", "response": "ok"}
+    chats = tmp_path / "chats.jsonl"
+    chats.write_text("\n".join(json.dumps(rare if draw.random() < 0.01 else usual) for _ in range(4000)))
+    data = {"seq_len": 64, "pack": False, "sources": {"story": str(chats)}}
+    run = new_run(data=data, train={"duration": 400, "microbatch_size": 8}).train()
+    assert (run.kinds, {line["applied"] for line in run.metrics}) == ([], {True})
+
+
+@pytest.mark.slow
+def test_a_step_that_format_1_dropped_is_dropped_when_it_is_computed_again(undisturbed, tmp_path):
+    run = RunDir(shutil.copytree(undisturbed().dir.path, tmp_path / "run"))
+    run.write_record(replace(run.read_record(), first_format=1))
+    before, step = undisturbed().metrics[28:30]
+    with run.metrics.open("a") as metrics:
+        print(json.dumps(step | {"applied": False, "digest": before["digest"]}), file=metrics)
+    told = nightrun("replay", run.path, "--steps", "28:30")
+    assert told.returncode == 0, told
 
 
 @pytest.mark.slow
@@ -71,7 +107,8 @@ def test_a_fork_shares_the_past_and_can_try_another_remedy(undisturbed, junk, tm
 
     def fork(name, step, *overrides):
         told = nightrun("fork", run.dir.path, tmp_path / name, "--step", step, *overrides)
-        assert told.returncode == 0, told
+        assert (told.returncode, "Resuming" in told.stdout) == (0, False), told
+        assert re.match(rf"Step {step} has no checkpoint, .* steps again from step \d+. That takes", told.stdout)
         lines = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
         return {line["step"]: line for line in lines}
 
@@ -79,6 +116,9 @@ def test_a_fork_shares_the_past_and_can_try_another_remedy(undisturbed, junk, tm
     assert fork("same", 225)[240]["digest"] == original[240]["digest"]
     unguarded = fork("unguarded", 110, "guard.enabled=false", "train.duration=130")
     assert unguarded[110]["digest"] == original[110]["digest"]
+    assert [unguarded[step]["lr"] for step in (111, 130)] == pytest.approx(
+        [original[step]["lr"] for step in (110, 240)], 0.01
+    )
     assert unguarded[125]["loss"] > 2 * original[125]["loss"]
     for arguments in (
         [tmp_path / "same", "--step", 1],

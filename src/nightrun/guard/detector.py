@@ -2,9 +2,11 @@
 
 An unusual loss may mean hard data or a harmed model, and only the second calls for a remedy. So an unusual loss opens
 an *episode*, in which the model is tested now and then on *witnesses*: batches from before, whose loss is on record.
+A higher loss on them is harm, unless a change of data or a rate that warms up again accounts for it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import pairwise
@@ -24,6 +26,7 @@ _NEW_NORMAL_AFTER = 64
 _WATCH_FOR = 512  # steps for which a small harm is watched before it is forgiven
 _MOST_SKIPPED = 4  # in a row
 _FORGETTING = 3  # times the usual harm that a slow rise may show on data in order
+_FORGOTTEN_A_NAT = 3  # of a shift in the data
 MARGIN = 4  # the harm was done by an update before the first odd loss
 
 
@@ -41,7 +44,8 @@ class Reading(Enum):
 
     @property
     def is_skipped(self) -> bool:
-        return self in (Reading.EXTREME, Reading.NOT_FINITE)
+        """A finite step is always applied: a rare example looks just as extreme as a bad one."""
+        return self is Reading.NOT_FINITE
 
 
 class Point(NamedTuple):
@@ -60,6 +64,15 @@ class Episode:
     calm: int = 0
     skipped_in_a_row: int = 0
     worst: float = 0.0
+    harmed_checks: int = 0  # in a row
+
+
+class Context(NamedTuple):
+    """What else may account for a higher loss on the witnesses."""
+
+    shift: float = 0.0  # between their data and the data since, in nats
+    is_junk: bool = False  # the data since
+    copes: bool = True  # the model beats a blind guess on its latest batches
 
 
 @dataclass(frozen=True)
@@ -153,16 +166,24 @@ class Detector:
         return episode.odd_steps <= 2 or not episode.witnesses
 
     def judge(
-        self, step: int, recalled: float | None, *, last: bool = False, in_order: bool = False
+        self,
+        step: int,
+        recalled: float | None,
+        *,
+        last: bool = False,
+        in_order: bool = False,
+        rewarming: bool = False,
+        context: Callable[[], Context] = Context,
     ) -> "Detector | Divergence":
         """`recalled` is the model's present loss on `witnesses_due`, if there were any.
 
         `in_order` says that the data is not shuffled, so that a healthy model slowly forgets its witnesses.
+        `rewarming` says that they are from when the rate was lower on purpose. `context` is asked only if harm shows.
         """
         episode = self.episode
         onset = episode.onset if episode else step
         if episode and episode.skipped_in_a_row >= (2 if last else _MOST_SKIPPED):
-            cause = f"{episode.skipped_in_a_row} steps in a row had a loss or gradient that was extreme or not finite"
+            cause = f"{episode.skipped_in_a_row} steps in a row had a loss or gradient that was not finite"
             return Divergence(onset, cause)
         if recalled is None:
             return replace(self, episode=None) if self._passed_quickly() else self
@@ -170,15 +191,32 @@ class Detector:
         harm = recalled - before if math.isfinite(recalled) else math.inf
         age = step - episode.opened + 1 if episode else 0
         leeway = _FORGETTING if in_order and (episode is None or episode.slow) else 1
-        if harm <= (tolerated := leeway * max(0.1, 0.05 * before)):
+        tolerated, grave = leeway * max(0.1, 0.05 * before), max(1.0, 0.5 * before)
+        if harm > tolerated:
+            found = context()
+            if not found.is_junk:
+                forgotten = _FORGOTTEN_A_NAT * found.shift
+                harm -= found.copes * (forgotten + rewarming * grave)
+                grave = max(2.0, grave) + forgotten  # a rare example can shake a fitted model hard, and briefly
+        if harm <= tolerated:
+            detector = replace(self, episode=episode and replace(episode, harmed_checks=0))
             # A slow episode keeps its witnesses while any harm shows, or small harms would add up unseen.
             watched = episode and episode.slow and harm > tolerated / 4 and age < _WATCH_FOR
-            return self if watched else self._unharmed(age, harm)
-        if last or age >= _PATIENCE or harm > max(1.0, 0.5 * before):
-            how = "crept up" if episode and episode.slow else "spiked"
-            proof = f"on batches from before, it went from {before:.3f} to {recalled:.4g}"
-            return Divergence(onset, f"the loss {how} from step {onset}; {proof}")
-        return self
+            return detector if watched else detector._unharmed(age, harm)
+        if episode and not last and harm <= grave:
+            checks = episode.harmed_checks + 1
+            if checks * _CHECK_EVERY[episode.slow] < _PATIENCE:
+                return replace(self, episode=replace(episode, harmed_checks=checks))
+        how = "crept up" if episode and episode.slow else "spiked"
+        proof = f"on batches from before, it went from {before:.3f} to {recalled:.4g}"
+        return Divergence(onset, f"the loss {how} from step {onset}; {proof}")
+
+    def suspect_steps(self, step: int) -> range:
+        """From the onset to the latest unusual step."""
+        episode = self.episode
+        if episode is None:
+            return range(step, step + 1)
+        return range(episode.onset, step + 1 - (0 if episode.slow else episode.calm))
 
     def _unharmed(self, age: int, harm: float) -> "Detector":
         episode = self.episode

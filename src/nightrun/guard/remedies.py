@@ -1,7 +1,9 @@
 """What to do about a divergence, mildest first. The course is the only memory of what has been tried."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from nightrun.course import Amendment, Course
 from nightrun.guard.detector import MARGIN, Divergence
@@ -10,6 +12,20 @@ _SAME_TROUBLE = 200  # steps between one remedy and the next onset
 _MOST_LOWERINGS = 4
 _MOST_RETURNS = 3  # to the same step or an earlier one, after which odd batches are not the cause
 _CLEAR_BATCHES = 8  # normal ones in a row, which end a stretch of bad data
+_SETTLING = 64  # steps after a warm-up in which the loss still follows the rate
+_MOST_RAISED = 2  # times the earlier peak, beyond which a new rate has yet to prove itself
+
+
+class Scout(Protocol):
+    """Reads ahead from the step that the run went back to, with the unharmed model."""
+
+    junk_steps: int  # enough to tell junk by
+
+    def loss(self, step: int) -> float: ...
+
+    def is_odd(self, step: int) -> bool: ...
+
+    def is_junk(self, steps: range) -> bool: ...
 
 
 def _tried(course: Course, onset: int) -> list[Amendment]:
@@ -24,9 +40,14 @@ def _tried(course: Course, onset: int) -> list[Amendment]:
     return chain
 
 
-def go_back(divergence: Divergence, step: int) -> Amendment:
-    """The remedy itself is chosen by `review`, once the run is there."""
-    return Amendment(max(0, divergence.onset - 1 - MARGIN), kind="rollback", seen_at=step)
+def go_back(course: Course, divergence: Divergence, step: int, losses: Sequence[tuple[int, float]] = ()) -> Amendment:
+    """The remedy itself is chosen by `review`, once the run is there. A model that was once final is never undone.
+
+    `losses` are those of the present model on the batches of some steps since the onset.
+    """
+    target = max(course.last_final(step), divergence.onset - 1 - MARGIN)
+    known = [[*pair] for pair in losses] if all(math.isfinite(loss) for _, loss in losses) else []
+    return Amendment(target, kind="rollback", seen_at=step, losses=known)
 
 
 def awaited(course: Course, step: int) -> Amendment | None:
@@ -46,19 +67,25 @@ class Review:
 
 
 def review(
-    course: Course, rollback: Amendment, is_odd: Callable[[int], bool], lr_at: Callable[[int], float], usual_lr: float
+    course: Course,
+    rollback: Amendment,
+    scout: Scout,
+    lr_at: Callable[[int], float],
+    usual_lr: float,
+    *,
+    in_order: bool = False,
 ) -> Review:
-    """Choose the mildest remedy that has not failed yet, reading ahead with the unharmed model.
+    """Choose the mildest remedy that has not failed yet, or none if the abandoned model was only learning.
 
-    `is_odd` tests the batch of a step. `lr_at` is the rate of a step before any decay, and `usual_lr` the default for
-    a model of this width.
+    `lr_at` is the rate of a step before any decay, and `usual_lr` the default for a model of this width.
     """
     target, seen_at = rollback.step, rollback.seen_at
     tried = _tried(course, target)
     kinds = [amendment.kind for amendment in tried]
     returns = sum(each.kind == "rollback" and each.step >= target for each in tried)
-    odd, ends = _odd_steps(course, rollback, is_odd) if returns <= _MOST_RETURNS else ([], True)
-    start, end = (odd[0], odd[-1]) if odd else (target + 1, max(target + 1, seen_at))
+    odd = [step for step in range(target + 1, seen_at + 1) if scout.is_odd(step)]
+    junk, ends = _junk(course, odd, seen_at, scout) if odd and returns <= _MOST_RETURNS else (range(0), True)
+    start, end = (junk[0], junk[-1]) if junk else (target + 1, max(target + 1, seen_at))
     batch = course.batch_of(start)
     count = course.batch_of(end) + 1 - batch
     span, skip = (
@@ -68,14 +95,17 @@ def review(
     if not ends:
         amendment, cause = Amendment(target, {}, "new_data", start - 1), f"the data changes for good at batch {batch}"
         return Review(amendment, batch, 1, "new_data", cause, "trained on it")
-    if odd:
+    if junk:
         amendment, cause = (
             Amendment(target, skip, "skip_bad", seen_at),
-            "give an unusual loss on the unharmed model too",
+            "give an unusual loss on the unharmed model too, and hold nothing to learn",
         )
         return Review(amendment, batch, count, "skip_batches", f"{span} {cause}", "skipped them")
+    if (odd or in_order) and _was_learning(rollback, scout):
+        cause = f"{span} are unlike those before, and the model was learning from them"
+        return Review(Amendment(target, {}, "new_data", seen_at), batch, count, "new_data", cause, "trained on them")
     if "skip" not in kinds:  # a spike often comes from how ordinary batches meet one particular state
-        amendment, cause = Amendment(target, skip, "skip", seen_at), "look normal, but the divergence began in them"
+        amendment, cause = Amendment(target, skip, "skip", seen_at), "are no junk, but the divergence began in them"
         return Review(amendment, batch, count, "skip_batches", f"{span} {cause}", "skipped them")
     if kinds.count("lower_lr") >= _MOST_LOWERINGS:
         amendment = Amendment(target, {}, "give_up", seen_at)
@@ -87,18 +117,52 @@ def review(
     return Review(amendment, batch, count, "lower_lr", "skipping batches did not help", action)
 
 
-def _odd_steps(course: Course, rollback: Amendment, is_odd: Callable[[int], bool]) -> tuple[list[int], bool]:
-    """The steps of a stretch of bad data, and whether it has an end."""
-    limit = rollback.seen_at + min(2000, max(64, course.latest.total_steps // 4))
-    odd: list[int] = []
-    step = rollback.step + 1
-    while step <= max([rollback.seen_at, *(last + _CLEAR_BATCHES for last in odd[-1:])]):
-        if step > limit:
-            return odd, False
-        if is_odd(step):
-            odd.append(step)
+def _was_learning(rollback: Amendment, scout: Scout) -> bool:
+    """Whether the abandoned model did better on its own batches than the unharmed one does."""
+    return sum(scout.loss(int(step)) - loss for step, loss in rollback.losses) > 0
+
+
+def _junk(course: Course, odd: list[int], seen_at: int, scout: Scout) -> tuple[range, bool]:
+    """The stretch of junk that these odd steps begin, if they do, and whether it has an end."""
+    first, last = odd[0], odd[-1]
+    if not scout.is_junk(range(first, last + 1)):
+        return range(0), True
+    limit = seen_at + min(2000, max(64, course.latest.total_steps // 4))
+    step = seen_at + 1
+    while step <= min(last + _CLEAR_BATCHES, limit):
+        if scout.is_odd(step):
+            # Real text may follow the junk, and be just as strange to the model.
+            if not scout.is_junk(range(max(first, step + 1 - scout.junk_steps), step + 1)):
+                break
+            last = step
         step += 1
-    return odd, True
+    stretch = range(first, last + 1)
+    # Faint order, as in a table of sums, shows only in many tokens.
+    return (stretch, step <= limit) if scout.is_junk(stretch) else (range(0), True)
+
+
+def is_settled(course: Course, step: int) -> bool:
+    """Whether the model after `step` has been judged before, so that computing it again must not end otherwise."""
+    return any(
+        (each.kind == "new_data" and each.step <= step <= each.seen_at)
+        or (each.dropped is not None and step < each.step)
+        for each in course.standing(step)
+    )
+
+
+def was_dropped(course: Course, step: int) -> bool:
+    """Whether the record says that `step` was not applied."""
+    return any(step in each.dropped for each in course.standing(step) if each.dropped)
+
+
+def is_rewarming(course: Course, step: int) -> bool:
+    """Whether the loss of `step` still owes something to a decay that an extension has since undone."""
+    settings = course.settings_after(step - 1)
+    if settings.turn is None or not settings.rewarm_steps:
+        return False
+    start = int(settings.turn[0])
+    is_proven = settings.lr <= _MOST_RAISED * course.settings_after(start - 1).lr
+    return is_proven and step <= start + 2 * settings.rewarm_steps + _SETTLING
 
 
 def starts_afresh(course: Course, step: int) -> bool:

@@ -1,20 +1,23 @@
 """The guard in the loop: it asks the detector, has the inspector rule out hardware, and proposes remedies."""
 
+import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NoReturn
 
+from nightrun.config import chosen
 from nightrun.config.resolve import usual_learning_rate
 from nightrun.course import Amendment, Settings
 from nightrun.errors import RunFailed
 from nightrun.events.actions import Entry
 from nightrun.events.reports import Finding
 from nightrun.guard import remedies
-from nightrun.guard.detector import Detector, Divergence, Point, Reading, witnesses_for
+from nightrun.guard.detector import Context, Detector, Divergence, Point, Reading, witnesses_for
+from nightrun.guard.stretches import spread
 from nightrun.training.inspector import Inspector
 from nightrun.training.interruption import Interruption
 from nightrun.training.passes import Passes
 from nightrun.training.schedule import rate_before_decay
+from nightrun.training.scout import Scout
 from nightrun.training.state import TrainState
 from nightrun.training.stepper import StepResult
 
@@ -61,14 +64,15 @@ class Guard:
     def judge(self, state: TrainState, result: StepResult, settings: Settings, verdict: Verdict) -> None:
         step = state.step + 1
         verdict.audited = self._inspector.check_step(state, result, settings)
+        dropped = remedies.was_dropped(self._course, step)
         reading = verdict.detector.read(result.loss, result.grad_norm)
         if settings.guard:
             first_sign = reading is not Reading.NORMAL and verdict.detector.is_calm
-            if first_sign or reading.is_skipped or result.disputed:
+            if first_sign or reading in (Reading.EXTREME, Reading.NOT_FINITE) or result.disputed:
                 self._inspector.confirm(state, result)
             verdict.detector = verdict.detector.after(Point(step, result.loss, result.grad_norm), reading)
-        verdict.accept = not reading.is_skipped
-        if not verdict.accept and not state.counters.skipped_in_a_row:
+        verdict.accept = not (reading.is_skipped or dropped)
+        if reading.is_skipped and not dropped and not state.counters.skipped_in_a_row:
             evidence = self._feed.describe(self._course.batch_of(step), 1)
             if settings.guard:
                 evidence = ("computing it again gave the same bits, so it is not the hardware", *evidence)
@@ -82,24 +86,35 @@ class Guard:
             self._examine(state, last=True)
 
     def _examine(self, state: TrainState, *, last: bool) -> Detector:
-        detector = state.counters.detector
-        witnesses = detector.witnesses_due(state.step, last=last)
-        losses = [self._loss_of(state, point.step) for point in witnesses]
-        recalled = sum(losses) / len(losses) if losses else None
-        outcome = detector.judge(state.step, recalled, last=last, in_order=not self._config.data.shuffle)
+        detector, scout = state.counters.detector, Scout(self._passes, state)
+        witnesses = [point.step for point in detector.witnesses_due(state.step, last=last)]
+        outcome = detector.judge(
+            state.step,
+            scout.mean_loss(witnesses) if witnesses else None,
+            last=last,
+            in_order=not self._config.data.shuffle,
+            rewarming=bool(witnesses) and remedies.is_rewarming(self._course, witnesses[0]),
+            context=lambda: self._context(state, scout, witnesses),
+        )
         if isinstance(outcome, Divergence):
+            if remedies.is_settled(self._course, state.step):
+                return Detector(witnesses=self._witnesses)
             self._inspector.cross_check(state)
-            self._go_back(state, outcome)
+            self._go_back(state, scout, outcome)
         return outcome
 
-    def _loss_of(self, state: TrainState, step: int) -> float:
-        read = self._feed.dataset.read
-        batches = [partial(read, each.first_sample, each.size) for each in self._feed.microbatches(step)]
-        rows = self._passes.losses(state, batches)
-        return sum(loss for loss, _ in rows) / max(1.0, sum(targets for _, targets in rows))
+    def _context(self, state: TrainState, scout: Scout, witnesses: list[int]) -> Context:
+        suspects = state.counters.detector.suspect_steps(state.step)
+        latest = range(suspects[0], state.step + 1)[-self._witnesses :]
+        # New data may have come and gone, or may have come late in the episode.
+        shifts = [scout.shift(witnesses, steps) for steps in dict.fromkeys((suspects, latest))]
+        copes = scout.mean_loss(latest) < math.log(chosen(self._config.model.vocab_size))
+        return Context(max(each.nats for each in shifts), any(each.is_junk for each in shifts), copes)
 
-    def _go_back(self, state: TrainState, divergence: Divergence) -> NoReturn:
-        rollback, first = remedies.go_back(divergence, state.step), self._course.batch_of(divergence.onset)
+    def _go_back(self, state: TrainState, scout: Scout, divergence: Divergence) -> NoReturn:
+        steps = spread(range(divergence.onset, state.step + 1), 2 * self._witnesses)
+        rollback = remedies.go_back(self._course, divergence, state.step, [(step, scout.loss(step)) for step in steps])
+        first = self._course.batch_of(divergence.onset)
         evidence = self._feed.describe(first, self._course.batch_of(max(state.step, divergence.onset)) + 1 - first)
         entry = Entry(
             state.step, "rollback", None, divergence.cause, f"went back to step {rollback.step}", None, evidence
@@ -107,13 +122,14 @@ class Guard:
         raise Interruption(Finding(entry, rollback))
 
     def _review(self, state: TrainState, rollback: Amendment) -> NoReturn:
-        config, course, detector = self._config, self._course, state.counters.detector
+        config, course = self._config, self._course
         found = remedies.review(
             course,
             rollback,
-            is_odd=lambda step: detector.read(self._loss_of(state, step)) is not Reading.NORMAL,
+            Scout(self._passes, state),
             lr_at=lambda step: rate_before_decay(course.settings_after(step - 1), step),
             usual_lr=usual_learning_rate(config),
+            in_order=not config.data.shuffle,
         )
         evidence = self._feed.describe(found.first_batch, found.batches)
         entry = Entry(state.step, found.kind, None, found.cause, found.action, None, evidence)
