@@ -40,7 +40,8 @@ def test_the_demo_shows_a_kill_a_hang_and_a_cordon_each_time(tmp_path):
     for steps in (8, 16):
         done = nightrun("demo", "--steps", steps, cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
-        assert [entry["kind"] for entry in read_journal(disturbed.logbook)] == ["crash", "hang", "crash", "cordon"]
+        kinds = [entry["kind"] for entry in read_journal(disturbed.logbook)]
+        assert [kind for kind in kinds if kind != "redo"] == ["crash", "hang", "crash", "cordon"]
         status = read_status(disturbed)
         assert (status.step, status.weights_sha256) == (steps, read_status(undisturbed).weights_sha256)
         assert "equal, bit for bit: 3 faults" in done.stdout

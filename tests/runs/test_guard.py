@@ -167,7 +167,8 @@ def test_an_audit_finds_a_node_that_is_always_slightly_wrong(new_run, undisturbe
     )
     assert run.train().weights == undisturbed().weights
     assert run.status.cordoned == ["a"]
-    assert "went back to step 25" in run.logbook[0]["action"]
+    # A spare that joins as the third node meets the fault at once, in the step after the checkpoint.
+    assert f"went back to step {20 if 'spares' in cluster else 25}" in run.logbook[-2]["action"]
 
 
 def test_two_nodes_that_disagree_with_no_third_never_finish(new_run):

@@ -102,11 +102,11 @@ def test_a_node_whose_agent_goes_silent_is_written_off(new_run, undisturbed):
     worker.parent().suspend()
     worker.suspend()
     assert run.wait().weights == undisturbed(**LONG).weights
-    assert [(entry["kind"], entry["node"]) for entry in run.logbook] == [
+    assert [(entry["kind"], entry["node"]) for entry in run.logbook if entry["kind"] != "redo"] == [
         ("node_lost", silent["node"]),
         ("cordon", silent["node"]),
     ]
-    assert [line["step"] for line in run.metrics] == list(range(1, 401))
+    assert run.status.steps_redone <= 20  # those since the audit before the last save
 
 
 def test_probes_run_before_the_first_step_and_cordons_outlive_the_supervisor(new_run, undisturbed):

@@ -124,6 +124,7 @@ class Inspector:
             ranks = self._alike(fingerprint)
             tasks = [(0, rank) for rank in ranks]
             if len(ranks) > 1 and len(set(first := self._digests(state, microbatches, tasks))) > 1:
+                self.compare_states(state)  # a bit that has flipped just now is no lasting fault
                 again = self._digests(state, microbatches, tasks)
                 votes = [list(zip(ranks, digests, strict=True)) for digests in (first, again)]
                 self._settle(state, 0, votes[0], votes[1], audit=True)
@@ -136,6 +137,7 @@ class Inspector:
         for index, again in zip(indices, second, strict=True):
             owner, first = result.owners[index], int(result.tally.digests[index])
             if again != first:
+                self.compare_states(state)  # a bit that has flipped just now is no lasting fault
                 ranks = self._alike(self._fingerprints[owner])
                 third = self._digests(state, result.microbatches, [(index, rank) for rank in ranks])
                 votes = [(owner, first), (assigned[index], again)]
