@@ -25,7 +25,8 @@ def steps_to_keep(steps: Iterable[int], keep: int, safe_step: int | None) -> set
 
 def earlier_ends(course: Course) -> list[tuple[int, Course]]:
     """Each step at which the run was to end before its duration changed, with its course until that change."""
-    ends, total = [], None
+    ends: list[tuple[int, Course]] = []
+    total = None
     for index, amendment in enumerate(course.amendments):
         before, total = total, amendment.changes.get("total_steps", total)
         if before is not None and before != total:
