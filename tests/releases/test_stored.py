@@ -1,5 +1,6 @@
 """What each release stored still opens, exports, replays and resumes, and gives what it gave then."""
 
+import hashlib
 import json
 import os
 import re
@@ -14,6 +15,11 @@ from harness import nightrun
 from one_thread import one_thread  # noqa: F401
 from releases import examples
 from releases.examples import IDS, LOSS_TOLERANCE, STEPS, by_step, printed, record_of
+
+from nightrun.checkpoint.store import CheckpointStore
+from nightrun.checkpoint.tensors import read_weights
+from nightrun.checkpoint.weights_digest import weights_sha256
+from nightrun.rundir import RunDir, read_status
 
 RELEASES = sorted(folder.name for folder in examples.STORED.iterdir())
 TRAINED = ["finished", "stopped", "sharded", "lora", "tuned", "cp1252"]
@@ -121,6 +127,21 @@ def test_a_run_shows_its_status_logbook_and_dashboard(expected, name):
     assert len(parts["logbook"]["lines"]) == len(stored["logbook"])
     if name == "stopped":
         assert parts["validation"]["lines"] and parts["evals"]["lines"] and parts["answers"]["prompts"]
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_damaged_status_is_rebuilt(expected, name, tmp_path):
+    run = RunDir(shutil.copytree(f"runs/{name}", tmp_path / "damaged"))
+    run.status.write_bytes(bytes(100))
+    names = ("state", "step", "loss", "val_loss", "weights_sha256", "checkpoint_step", "steps_redone")
+    assert_holds(vars(read_status(run)), {key: expected[name]["status"][key] for key in names})
+
+
+def test_a_sharded_checkpoints_weights_have_the_same_sha256_without_torch():
+    checkpoint, digest = CheckpointStore(Path("runs/sharded/checkpoints")).newest_first()[0], hashlib.sha256()
+    for name, weight in sorted(read_weights(checkpoint.folder)[0].items()):
+        digest.update(name.encode() + weight.numpy().tobytes())
+    assert weights_sha256(checkpoint) == digest.hexdigest()
 
 
 @pytest.mark.parametrize("name", TRAINED)

@@ -143,7 +143,7 @@ def test_a_held_line_outlives_a_kill(night):
 
 
 def test_a_wait_for_storage_and_a_frozen_machine_are_no_part_of_a_step(night):
-    night.steps(10).log("storage_wait").steps(2).steps(seconds=61.0)
+    night.steps(10).steps(2).log("storage_wait").steps(seconds=61.0)
     night.writer.woke_up(20)
     assert night.steps(seconds=21.0).costs[1:] == [("recovered", 60, 0), ("stalled", 20, 0)]
     assert (night.status.seconds_in_steps, night.status.seconds_total) == (14, 94)
@@ -251,6 +251,7 @@ def test_the_weights_are_said_to_differ_only_if_they_do(night, happens, said):
         ([("crash", 30, 1.5), ("crash", 30, 2.5), ("gave_up", 29, None), ("resumed", 29, 9.0)], 2),
         ([("crash", 10, 1.5), ("gave_up", 29, None)], 2),
         ([("rollback", 90, None), ("no_remedy", 50, None), ("gave_up", 50, None)], 1),
+        ([("crash", 30, 1.5), ("cordon", 30, None), ("redo", 32, 9.0)], 1),
         ([("config_changed", 5, None), ("a_new_kind", 6, None)], 1),
     ],
 )

@@ -40,6 +40,8 @@ class IncidentCount:
 def _continues(last: Mapping[str, Any], line: Mapping[str, Any]) -> bool:
     if line.get("recovered_at") and line["recovered_at"] == last.get("recovered_at"):
         return True
+    if line.get("kind") == "redo" and line.get("node") == last.get("node"):  # of the work of a node that just failed
+        return True
     if last.get("recovered_at") and line.get("kind") not in _ENDINGS:
         return False
     if line.get("kind") in (*_ENDINGS, "resumed"):

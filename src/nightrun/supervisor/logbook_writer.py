@@ -12,7 +12,7 @@ from nightrun.rundir.account import Account, Line
 from nightrun.rundir.tally import DIGITS
 
 # The policy itself holds the lines of crashes and hangs. These it hands over at once.
-HALTING = ("rollback", "skip_batches", "new_data", "lower_lr", "no_remedy", "corruption", "out_of_memory")
+HALTING = ("rollback", "skip_batches", "new_data", "lower_lr", "no_remedy", "corruption", "redo", "out_of_memory")
 
 _LONGEST_HOLD = 30.0
 _SHORTEST_DELAY = 2.0  # of a step, that is put down to a wait
@@ -108,7 +108,7 @@ class LogbookWriter:
             if (delay := tally.last_delay()) >= _SHORTEST_DELAY:
                 self._charge([line], round(delay, DIGITS), 0, "recovered_at")
                 self._write([line])
-            if delay >= _SHORTEST_DELAY or (line["kind"] == "stalled" and (tally.last_time or 0.0) > until):
+            if delay >= _SHORTEST_DELAY or (tally.last_time or 0.0) > until:
                 self._wait = None
 
     def settle(self) -> None:
