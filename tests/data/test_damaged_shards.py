@@ -102,7 +102,7 @@ def test_a_machine_reads_a_large_sources_shards_whole_once_at_most(tmp_path, mon
     for _ in range(2):
         assert np.array_equal(everything(ShardReader(config), source), TOKENS)
     assert len(learnt) == passes
-    for sums in tmp_path.rglob("*.sums"):
+    for sums in filter(Path.is_file, tmp_path.rglob("*.sums")):
         sums.write_bytes(bytes(sums.stat().st_size))
     assert np.array_equal(everything(ShardReader(config), source), TOKENS)
 

@@ -29,6 +29,7 @@ _SETTINGS = {
     "train.microbatch_size": "microbatch_size",
     "the sources' weights": "weights",
 }
+_NEWER_SETTINGS = ("turn", "rewarm_steps")  # than format 1, whose course in a bucket must compare equal
 _CHANGE = re.compile(rf"(?:^the config changed: |, )({'|'.join(map(re.escape, _SETTINGS))}|optimizer\.\w+) from ")
 
 
@@ -45,6 +46,8 @@ def rebuilt_record(config: Path, manifests: Iterable[Path], metrics: Path, logbo
         settings = asdict(settings_of(Config.model_validate(content["config"])))
     except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AssertionError) as error:
         raise Uncertain(f"{config.name} is missing or damaged too") from error
+    if version == 1:
+        settings = {name: value for name, value in settings.items() if name not in _NEWER_SETTINGS}
     entries = list(read_journal(logbook))
     if any(entry.get("kind") == "fork" for entry in entries):
         raise Uncertain("the run is a fork, whose earlier settings were kept only there")
