@@ -58,11 +58,13 @@ def test_the_page_is_true_at_each_moment_and_the_costs_add_up(new_run, serve, pa
     expect(page.locator("#verdict")).to_have_text(re.compile(r"1 incident · .* · 39 steps lost \(not saved\)"))
     assert_costs_add_up(page)
     run.start()
+    run.until(lambda: run.status.phase == "resuming", "the resume")
     shows(page, "Resuming from 50", 50)
     expect(page.locator("#tiles")).to_contain_text(re.compile(r"Step50 .*at step 40"))
     assert_costs_add_up(page)
 
     gate.touch()
+    run.until(lambda: run.status.phase == "going_back", "the rollback")
     shows(page, "Going back to 100", 100)
     expect(page.locator("#logbook")).to_contain_text("Rollback")
     assert (run.status.val_step, run.status.differences) == (100, [])
