@@ -45,6 +45,11 @@ def send(process: psutil.Process, number: int) -> None:
         process.send_signal(number)
 
 
+def adopt_orphans() -> None:
+    """Orphans become our children, where we can count and end them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def _end_with_the_benchmark() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
@@ -65,7 +70,7 @@ class Job:
         folder.mkdir(parents=True, exist_ok=True)
 
     def __enter__(self) -> Self:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children, where we can count and end them
+        adopt_orphans()
         with self._output.open("a") as output:
             self.process = subprocess.Popen(
                 self._command,
