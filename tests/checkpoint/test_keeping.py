@@ -12,6 +12,7 @@ from nightrun.checkpoint.ranking import rankings
 from nightrun.checkpoint.retention import Retention, Version
 from nightrun.checkpoint.selection import select, split_name
 from nightrun.checkpoint.store import seal
+from nightrun.config.schema import CheckpointConfig
 from nightrun.course import Amendment, Course, Settings
 from nightrun.errors import InputError
 from nightrun.events.reports import Saved, SaveFailed, Staged
@@ -28,7 +29,7 @@ GONE_BACK = LONGER.amended(Amendment(30, kind="rollback"))
 class Scene:
     def __init__(self, folder):
         self.run = RunDir(folder)
-        self.keeper = Keeper(self.run, 1)
+        self.keeper = Keeper(self.run, CheckpointConfig(keep=1))
         self.store = self.keeper.store
         self.keeper.admit({"w"})
 

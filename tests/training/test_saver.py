@@ -23,6 +23,6 @@ def test_a_save_that_is_due_by_the_clock_is_put_off_while_the_last_is_being_writ
     after_a_minute(1)
     after_a_minute(2)
     disk.set()
-    slow._wait()
+    slow.wait()
     after_a_minute(3)
     assert begun == [1, 3]

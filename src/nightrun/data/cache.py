@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from nightrun.data.cache_claims import claim
 from nightrun.data.cache_folder import cache_folder as cache_folder
 from nightrun.data.corpus import PreparedSource
 from nightrun.data.locks import Lock, is_at, take_lock
@@ -22,6 +23,7 @@ Build = Callable[[Path, Path], None]  # given a folder to work in, fills an empt
 
 
 def remembered(note: Path, compute: Callable[[], str]) -> str:
+    claim(note)
     with suppress(OSError, ValueError):
         if known := note.read_text():
             return known
@@ -48,6 +50,7 @@ def load_or_build(entry: Path, work: Path, build: Build) -> PreparedSource:
 
 def _build_alone(entry: Path, work: Path, build: Build) -> PreparedSource:
     """Raises `FileNotFoundError` if the cache is emptied meanwhile."""
+    claim(work)
     entry.parent.mkdir(parents=True, exist_ok=True)
     with open(work.with_suffix(".lock"), "a") as lock:
         if take_lock(lock, wait=True) == Lock.UNSUPPORTED:  # each run then builds, and the first to finish wins
@@ -76,6 +79,7 @@ def check_entry(source: PreparedSource) -> bool:
 
 
 def load_entry(entry: Path) -> PreparedSource | None:
+    claim(entry)
     try:
         shards = [shard.stat() for shard in sorted(entry.glob("*.tokens"))]
     except OSError:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import xxhash
 
+from nightrun.data.cache_claims import claim
 from nightrun.files import write_atomically
 
 
@@ -13,6 +14,7 @@ def write_checked(path: Path, content: bytes) -> None:
 
 
 def read_checked(path: Path) -> bytes | None:
+    claim(path)
     try:
         with path.open("rb", buffering=0) as file:
             checksum, content = file.read(8), file.read()

@@ -73,6 +73,9 @@ class Dataset:
     def read(self, first: int, count: int) -> Batch:
         return self._batch([*map(self.locate, range(first, first + count))])
 
+    def digest_of(self, name: str) -> str:
+        return self._sources[name].digest
+
     def validation_samples(self, source: str) -> int:
         return self._splits[source].validation
 

@@ -265,6 +265,13 @@ class Validated(GroupEvent):
     loss: float | None
     by_source: dict[str, float | None] = field(default_factory=dict)
     lineage: int = 1
+    basis: str = ""  # names the tokens that were read
+    on_sample: dict[str, Any] | None = None  # `loss`, `sources` and `basis` of the part that earlier steps read
+
+    def line(self) -> dict[str, Any]:
+        """For validation.jsonl."""
+        line = {"step": self.step, "lineage": self.lineage, "loss": self.loss, "sources": self.by_source}
+        return line | {key: value for key in ("basis", "on_sample") if (value := getattr(self, key))}
 
 
 @dataclass(frozen=True)
@@ -292,6 +299,7 @@ class Staged(WorkerEvent):
     step: int
     lineage: int
     safe_step: int = 0  # the run may yet have to go back as far as this
+    handed_back: bool = False  # by a spare, which has evaluated it
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ def replay(run: RunDir, first: int, last: int, *, workers: int | None = None, pr
         config = config_from({**record.config, **UNMONITORED, "run_dir": folder, "faults": []})
         quiet: dict[str, Any] = {
             "checkpoint.remote": None,
+            "checkpoint.keep_every": None,
             "cluster.backend": "local",
             "cluster.address": config.cluster.address if config.cluster.backend == "local" else "127.0.0.1",
             "cluster.workers": workers,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nightrun.checkpoint.ranking import rankings
 from nightrun.checkpoint.retention import Retention, Version
 from nightrun.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore
+from nightrun.config.schema import CheckpointConfig
 from nightrun.course import Course
 from nightrun.events.reports import Saved, SaveFailed, Staged
 from nightrun.rundir import RunDir
@@ -23,9 +24,9 @@ def with_losses(retention: Retention, run: RunDir, course: Course) -> Retention:
 class Keeper:
     """The only one who gives a checkpoint its name, or takes one away."""
 
-    def __init__(self, run: RunDir, keep: int) -> None:
+    def __init__(self, run: RunDir, config: CheckpointConfig) -> None:
         self.store = CheckpointStore(run.checkpoints)
-        self._run, self._retention = run, Retention(keep)
+        self._run, self._retention = run, Retention.of(config)
         self._admitted: set[str] = set()
         self._newest: Checkpoint | None = None  # watched, in case somebody deletes it
         self._needs_save = False
@@ -53,12 +54,13 @@ class Keeper:
         """Returns None if that is no news: the save is void, or is not the run's newest."""
         version = Version(event.step, event.lineage)
         try:
-            if event.worker not in self._admitted or not course.holds(*version):
+            is_back = event.handed_back and self.store.at(event.step).folder.exists()
+            if is_back or event.worker not in self._admitted or not course.holds(*version):
                 for staged in self.store.staged(event.worker, event.step):
                     if staged.version(course) == version:
                         self.store.discard(staged.folder)
                 return None
-            is_newest = event.step >= self.saved_step(course)
+            is_newest = not event.handed_back and event.step >= self.saved_step(course)
             self.store.commit(event.worker, version, course)
             if is_newest:
                 self._newest, self._needs_save, self._safe_step = self.store.at(event.step), False, event.safe_step

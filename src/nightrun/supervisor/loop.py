@@ -70,7 +70,7 @@ def supervise(assignment: Assignment, watcher: Watcher, kind: "type[Supervisor] 
     with ExitStack() as stack:
         signals = stack.enter_context(stop_signals())
         recorder = stack.enter_context(closing(kind.new_recorder(run, assignment.record, watcher.entry)))
-        keeper = stack.enter_context(closing(kind.new_keeper(run, config.checkpoint.keep)))
+        keeper = stack.enter_context(closing(kind.new_keeper(run, config.checkpoint)))
         with (
             closing(Switchboard(config.cluster.address)) as switchboard,
             closing(scheduler.backend(plan_nodes(config), preload, run.logs)) as backend,

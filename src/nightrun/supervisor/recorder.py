@@ -104,7 +104,7 @@ class Recorder:
         self._awake_at = now
 
     def validated(self, event: Validated) -> None:
-        line = _stamp(event) | {"loss": event.loss, "sources": event.by_source}
+        line = _stamp(event) | event.line()
         self._validation.append(line)
         self._account.add_validation(line)
 

@@ -14,13 +14,15 @@ import torch
 from nightrun.cluster.collectives import GroupError
 from nightrun.cluster.post import Superseded
 from nightrun.config import Config, chosen
+from nightrun.config.resolve import with_values
+from nightrun.config.units import Amount
 from nightrun.data import Tokenizer, load_tokenizer
 from nightrun.evals.budget import Schedule, Spending, schedule_for
 from nightrun.evals.live_suite import read_cost, read_suite
 from nightrun.evals.metrics import Table, summarise
 from nightrun.evals.scoring import Scorer
 from nightrun.evals.suite import PROMPTS, Suite
-from nightrun.events.reports import EvalFailed, Evaluated, Phase
+from nightrun.events.reports import EvalFailed, Evaluated, Phase, Validated
 from nightrun.inference.tuning.blueprint import Trainable, predictor_of
 from nightrun.rundir import RunDir
 from nightrun.training.interruption import StopWanted
@@ -49,6 +51,7 @@ class Evaluator:
         self._config, self._run = config, RunDir(Path(config.run_dir))
         self.has_suite = bool(config.eval.tasks or config.eval.prompts)
         self.spending = Spending()
+        self.latest: Validated | None = None
 
     @cached_property
     def _suite(self) -> Suite:
@@ -66,7 +69,10 @@ class Evaluator:
             cost = max(row[0] for row in passes.group.gather([cost]))
         cost += sum(validation_set_samples(passes).values()) * chosen(self._config.data.seq_len)
         schedule = schedule_for(self._config, cost, held_out_samples(passes))
-        return replace(schedule, validation_samples=max(1, schedule.validation_samples))  # 0 would leave out the sets
+        # The sample is that of the run's first duration, so that losses stay comparable when the run is extended.
+        first = Amount(passes.feed.course.amendments[0].changes["total_steps"], "steps")
+        as_begun = schedule_for(with_values(self._config, {"train.duration": first}), cost, held_out_samples(passes))
+        return replace(schedule, validation_samples=max(1, as_begun.validation_samples))  # 0 would leave out the sets
 
     def is_affordable(self, passes: Passes, steps_left: int) -> bool:
         """By the account of the worker that has served longest."""
@@ -83,8 +89,10 @@ class Evaluator:
         if validation_samples and validation.batches:
             rows = self._together(passes, subject, partial(self._validate, passes, subject, validation))
             failed = rows is None
-            if leads and rows is not None:
-                passes.post.send(validation.report(subject.signature, subject.lineage, rows.tolist()))
+            if rows is not None:
+                self.latest = validation.report(subject.signature, subject.lineage, rows.tolist())
+                if leads:
+                    passes.post.send(self.latest)
         scores, answers = {}, dict[int, str]()
         if self.has_suite:
             table = self._together(passes, subject, partial(self._score, passes, subject, answers))

@@ -17,16 +17,20 @@ from nightrun.inference.tuning.blueprint import Trainable
 from nightrun.model import MPT, ModelSpec
 from nightrun.training.evaluator import Subject, describe_error
 from nightrun.training.interruption import StopWanted
+from nightrun.training.keeping import kept_while_evaluated
 from nightrun.training.passes import Passes
 from nightrun.training.shift import Kit
 from nightrun.training.state import blueprint_of
 
 
 def evaluate_checkpoint(kit: Kit, step: int, device: torch.device) -> None:
-    post, checkpoint = kit.post, kit.store.at(step)
+    post = kit.post
     if step >= post.course.latest.total_steps:  # the workers evaluate the last step
         return
-    with suppress(Superseded, StopWanted):
+    with (
+        suppress(Superseded, StopWanted),
+        kept_while_evaluated(kit.config.checkpoint, post, kit.store, step) as checkpoint,
+    ):
         post.pulse.enter(Phase.LIVE_EVAL, timed=False)
         reading: Future[tuple[Trainable, int]] = Future()
         storage.run_in_thread(lambda: _read(kit.config, checkpoint), reading, "checkpoint")

@@ -8,10 +8,11 @@ from concurrent.futures import wait as wait_for
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from nightrun.checkpoint.store import CheckpointStore, folder_name
+from nightrun.checkpoint.store import CheckpointStore
 from nightrun.checkpoint.tensors import WEIGHTS_PREFIX, write_checkpoint
 from nightrun.cluster.post import POLL_SECONDS, Post
 from nightrun.config.schema import CheckpointConfig
@@ -45,6 +46,7 @@ class Saver:
         self._last = (-1, 0)  # step and lineage of the last save that this worker began
         self._saved_step = 0
         self._saved_at = time.monotonic()
+        self.was_cut_short = False  # the last write failed because its folder was deleted
 
     def take_over(self, order: Regroup, state: TrainState, origin: str) -> None:
         """As a new leader: make up for a save that the old one did not finish."""
@@ -57,6 +59,16 @@ class Saver:
         if wanted or self._is_due(state):
             self._start(state)
 
+    def save_once(self, state: TrainState) -> None:
+        if self._last != (state.step, state.counters.lineage):
+            self._start(state)
+
+    def save_copy(self, copy: dict[str, torch.Tensor], values: dict[str, Any], safe_step: int) -> None:
+        """Writes an earlier state, and waits for that."""
+        self.wait()
+        self._write_whole(copy, values, safe_step)
+        self.wait()
+
     def _is_due(self, state: TrainState) -> bool:
         every = self._config.every
         if every.unit == "steps":
@@ -65,17 +77,17 @@ class Saver:
             return False
         return state.step > self._saved_step and time.monotonic() - self._saved_at >= every.value
 
-    def _decided(self, flag: bool) -> bool:
+    def decided(self, flag: bool) -> bool:
         """What every worker that saves goes by."""
         return flag
 
-    def save_and_wait(self, state: TrainState, *, final: bool = False) -> None:
+    def save_and_wait(self, state: TrainState, *, final: bool = False, again: bool = False) -> None:
         """For the end of a run, so it does not give up at the first error. Nothing goes back from a `final` state."""
         deadline = time.monotonic() + self._config.retry_for.value
-        if final or self._last != (state.step, state.counters.lineage):
+        if final or again or self._last != (state.step, state.counters.lineage):
             self._start(state, final)
-        while error := self._wait():
-            if self._decided(time.monotonic() > deadline):
+        while error := self.wait():
+            if self.decided(time.monotonic() > deadline):
                 raise RunFailed(
                     f"The checkpoint of step {state.step} could not be written: {error}. The earlier ones are intact. "
                     "Make room, then run the same command."
@@ -85,7 +97,7 @@ class Saver:
                 self._post.check(POLL_SECONDS)
             self._start(state, final)
 
-    def _wait(self) -> str | None:
+    def wait(self) -> str | None:
         self._post.pulse.enter(Phase.SAVE)
         if self._writing is None:
             return None
@@ -94,8 +106,8 @@ class Saver:
         return self._writing.result()
 
     def _start(self, state: TrainState, final: bool = False) -> None:
-        self._wait()
-        self._last = (state.step, state.counters.lineage)
+        self.wait()
+        self._last, self.was_cut_short = (state.step, state.counters.lineage), False
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._begin_write(state, state.step if final else state.safe_step)
 
@@ -107,7 +119,10 @@ class Saver:
 
     def _begin_write(self, state: TrainState, safe_step: int) -> None:
         self._take_copy(state)
-        folder, copy, values, step = self._staging / folder_name(state.step), self._copy, state.values(), state.step
+        self._write_whole(self._copy, state.values(), safe_step)
+
+    def _write_whole(self, copy: dict[str, torch.Tensor], values: dict[str, Any], safe_step: int) -> None:
+        folder = self._store.new_draft(self._post.seat.name, step := values["step"])
 
         def write() -> None:
             if digest(tensor for name, tensor in copy.items() if name.startswith(WEIGHTS_PREFIX)) != values["digest"]:
@@ -129,6 +144,7 @@ class Saver:
         try:
             _through_deletions(work)
         except (OSError, RuntimeError) as error:
+            self.was_cut_short = isinstance(error, FileNotFoundError)
             shutil.rmtree(folder, ignore_errors=True)
             reason = (error.strerror if isinstance(error, OSError) else None) or str(error)
             self._post.send(SaveFailed(self._post.seat.name, step, reason))

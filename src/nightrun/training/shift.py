@@ -32,6 +32,7 @@ from nightrun.training.faults import Saboteur
 from nightrun.training.guard import Guard, Verdict
 from nightrun.training.inspector import Inspector
 from nightrun.training.interruption import Interruption, StopWanted
+from nightrun.training.keeping import Keeping, Standby
 from nightrun.training.pace import PaceClock
 from nightrun.training.passes import Passes
 from nightrun.training.peak import peak_memory
@@ -57,6 +58,7 @@ class Kit:
     peak_flops: float
     reports: deque[StepDone] = field(default_factory=lambda: deque(maxlen=4096))  # in case the leader dies
     short_at: int | None = None  # the last step at which an allocation failed
+    standbys: list[Standby] = field(default_factory=list)
 
 
 class Shift:
@@ -80,6 +82,7 @@ class Shift:
         self._seconds_at_peak = flops / (group.size * kit.peak_flops)  # of a step
         self._handover = kit.custody.hand_over(group, order)
         self._leads = self._handover.leader == group.rank
+        self._keeping = Keeping(self._passes, order, self._handover.leader, kit.custody, kit.standbys)
         self._stepper = Stepper(self._passes, order.shares, kit.clock, self._state)
 
     def run(self) -> None:
@@ -135,6 +138,9 @@ class Shift:
                 self._inspector.audit_between_steps(state)
         if kit.custody.saves:
             kit.custody.saver.take_over(self._order, state, handover.origin)
+        self._keeping.make_up()
+        if state.step < self._last_step:  # the last group may have broken between validating this step and saving it
+            self._keeping.after_step(kit.evaluator.latest, evaluates=True)
 
     def _is_guarded(self) -> bool:
         return self._course.settings_after(self._state.step).guard
@@ -195,10 +201,11 @@ class Shift:
         if (due and on_spare) or (saves.unit == "steps" and state.step % saves.value == 0):
             self._audit_if_owed()  # so that the checkpoint is good on any nodes
         if kit.custody.saves:
-            kit.custody.saver.save_if_due(state, wanted=due and on_spare)
+            kit.custody.saver.save_if_due(state, wanted=(due and on_spare) or self._keeping.is_save_needed())
         if due and not on_spare and kit.evaluator.is_affordable(self._passes, steps_left):
             with suppress(StopWanted):  # the next step stops the run
                 self._evaluate(self._schedule.validation_samples)
+        self._keeping.after_step(kit.evaluator.latest, evaluates=due and not on_spare)
 
     def _evaluate(self, validation_samples: int) -> None:
         state = self._state
@@ -210,6 +217,7 @@ class Shift:
     def _save(self, *, final: bool = False) -> None:
         if self._kit.custody.saves:
             self._kit.custody.saver.save_and_wait(self._state, final=final)
+        self._keeping.confirm_save(final=final)
 
     def _stop(self) -> None:
         self._save()
@@ -237,6 +245,7 @@ class Shift:
             self._save(final=True)
         if self._evaluates and self._kit.evaluator.has_suite:
             self._evaluate(validation_samples=0)
+            self._keeping.confirm_save(final=True)
         if self._leads:
             self._post.send(reports.Finished(*self._signature, state.step, sha256))
 
@@ -255,7 +264,7 @@ class Shift:
             raise RunFailed("The model's loss is not finite at the last step. Lower `optimizer.lr`.")
 
     def _validate(self) -> float | None:
-        validation = Validation(self._passes, self._state.step)
+        validation = Validation(self._passes, self._state.step, sample=self._schedule.validation_samples)
         if not validation.batches:
             return None
         rows = self._passes.losses(self._state, validation.batches, yields_to_stop=True)

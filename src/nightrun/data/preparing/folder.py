@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from nightrun.config.data import SourceConfig
 from nightrun.data.cache import cache_folder
+from nightrun.data.cache_claims import claim
 from nightrun.data.chat.files import reading_of
 from nightrun.data.cleaning.overlap import refuse_tasks_as_inputs
 from nightrun.data.locks import Lock, take_lock
@@ -74,7 +75,8 @@ def _work_folder(destination: Destination, options: Options) -> Path:
         return Path(destination.location, ".work")
     if options.part and options.part.parts > 1:
         raise InputError("With --part and a URL for --out, give --work-dir a folder that all parts can reach.")
-    return cache_folder(None) / name
+    claim(work := cache_folder(None) / name)
+    return work
 
 
 class _Preparation:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from nightrun.checkpoint.parts import join_parts, write_part
-from nightrun.checkpoint.store import folder_name
 from nightrun.events.actions import Regroup
 from nightrun.events.reports import Phase, Staged
 from nightrun.training.digests import digest
@@ -42,12 +41,12 @@ class ShardedSaver(Saver):
             rows = self._mesh.everyone.gather([flag, mine])
         return bool(rows[self._leader][0]), max(progress for _, progress in rows)
 
-    def _decided(self, flag: bool) -> bool:
+    def decided(self, flag: bool) -> bool:
         return self._agree(flag)[0]
 
-    def _wait(self) -> str | None:
+    def wait(self) -> str | None:
         while True:
-            error = super()._wait()
+            error = super().wait()
             progress = self._agree()[1]
             if not self._join_parts(progress):
                 return error or ("another worker failed to write its part" if progress == _FAILED else None)
@@ -62,7 +61,7 @@ class ShardedSaver(Saver):
             layout, members = self._mesh.layout, self._order.members
             writers = sorted((place, members[rank]) for rank, place in enumerate(layout.places) if place < layout.count)
             parts = [self._part(worker, values["step"]) for _, worker in writers]
-            folder = self._staging / folder_name(values["step"])
+            folder = self._store.new_draft(self._post.seat.name, values["step"])
             self._writing = self._writer.submit(self._join, folder, parts, values, safe_step)
         return True
 

@@ -1,0 +1,70 @@
+"""What real runs keep: the best step, milestones and finished models, through kills and deletions."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from nightrun.checkpoint.ranking import rankings
+from nightrun.checkpoint.store import CheckpointStore
+from nightrun.data.cache_contents import clean
+from nightrun.rundir.journal import read_journal
+
+KEEPING = {"every": "1000 steps", "keep": 1, "keep_best": 1, "keep_every": "25 steps"}
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    """A validation set on which the loss soon rises."""
+    (path := tmp_path / "foreign.txt").write_text("Совы не то, чем кажутся. " * 20)
+    return {"validation": {"foreign": str(path)}}
+
+
+def steps(run):
+    return sorted(each.step for each in CheckpointStore(run.dir.checkpoints).everything())
+
+
+def best_step(run):
+    return min(read_journal(run.dir.validation), key=lambda line: line["loss"])["step"]
+
+
+@pytest.mark.parametrize("sharding", ["none", pytest.param("full", marks=pytest.mark.slow)])
+def test_the_best_step_and_a_milestone_outlast_the_worker_that_saves_them(new_run, undisturbed, foreign, sharding):
+    run = new_run(
+        data=foreign,
+        train={"sharding": sharding},
+        checkpoint=KEEPING,
+        eval={"every": "10 steps"},
+        cluster={"workers": 2, "spares": 1},
+        faults=[{"kind": "kill", "step": step, "rank": 0, "during": "save"} for step in (10, 50)],
+    ).train()
+    assert (best_step(run), steps(run), run.kinds.count("crash")) == (10, [10, 25, 50, 60], 2)
+    assert run.weights == undisturbed().weights
+
+
+@pytest.mark.slow
+def test_a_spare_finds_the_best_step_and_an_extension_keeps_the_finished_model(new_run, foreign):
+    evaluation = {"every": "10 steps", "on_spare": True}
+    run = new_run(data=foreign, checkpoint=KEEPING, eval=evaluation, cluster={"spares": 1}).train()
+    run.train("train.duration=90 steps", "checkpoint.keep_every=null")
+    assert steps(run) == sorted({best_step(run), 60, 90})
+
+
+@pytest.mark.slow
+def test_a_run_saves_again_after_cleaners_and_keeps_its_cache(new_run, tmp_path):
+    data = {"cache_dir": str(tmp_path / "cache"), "holdout": 0.4}
+    train = {"duration": "1500 steps"}
+    run = new_run(data=data, train=train, checkpoint={"every": "1 hour", "keep_best": 1}).start().until_step(1)
+    subprocess.run(["find", run.dir.path, "-type", "d", "-empty", "-delete"], check=True)
+    removed, kept = clean(tmp_path / "cache")
+    assert (removed, {entry.used_by for entry in kept}) == ([], {(str(run.dir.path),)})
+    run.until(lambda: steps(run), "a checkpoint")
+    while run.last_step < 600:
+        shutil.rmtree(run.dir.checkpoints, ignore_errors=True)
+        run.until_step(run.last_step + 20)
+    run.until(lambda: steps(run), "another checkpoint")
+    assert steps(run.wait())[-1] == 1500
+    lines = list(read_journal(run.dir.validation))
+    (losses,) = rankings(lines, run.dir.read_course())
+    assert (losses[lines[0]["step"]], losses[1500]) == (lines[0]["loss"], lines[-1]["on_sample"]["loss"])
+    assert clean(tmp_path / "cache")[1] == []
