@@ -8,6 +8,7 @@ import typer
 
 from nightrun.cli import (
     alerts,
+    cache,
     chat,
     dashboard,
     data,
@@ -45,6 +46,7 @@ for command in (
     generate.generate,
     chat.chat,
     export.export,
+    cache.cache,
 ):
     app.command()(command)
 app.command(context_settings=watch.CONTEXT)(watch.watch)

@@ -12,6 +12,7 @@ from nightrun.config.load import dump_config
 from nightrun.config.resolve import settings_of
 from nightrun.config.run_folder import problem_with_run_dir
 from nightrun.course import Course, Settings
+from nightrun.data.cache_claims import claiming
 from nightrun.errors import InputError
 from nightrun.events.actions import Entry
 from nightrun.files import write_config
@@ -35,6 +36,7 @@ from nightrun.rundir.layout import new_run_id
 from nightrun.supervisor.recorder import add_to_logbook
 
 
+@claiming()
 def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) -> Status:
     if problem := problem_with_run_dir(str(folder)):
         raise InputError(f"The fork's {problem}")

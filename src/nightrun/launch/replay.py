@@ -11,6 +11,7 @@ from nightrun.config.load import config_from
 from nightrun.config.monitoring import UNMONITORED
 from nightrun.config.resolve import with_values
 from nightrun.config.units import Amount
+from nightrun.data.cache_claims import claiming
 from nightrun.errors import InputError
 from nightrun.launch.branch import copy_checkpoint, in_folder_of, with_past_on_record
 from nightrun.launch.changes import digests_of, refuse_other_run
@@ -48,6 +49,7 @@ def _lines(run: RunDir, first: int, last: int) -> dict[int, dict[str, Any]]:
     return {line["step"]: line for line in read_journal(run.metrics) if first <= line["step"] <= last}
 
 
+@claiming()
 def replay(run: RunDir, first: int, last: int, *, workers: int | None = None, progress: bool = True) -> Replay:
     record = run.read_trained_record()
     recorded = {

@@ -21,6 +21,7 @@ from nightrun.config.resolve import settings_of, value_at, with_values
 from nightrun.config.resume import FINGERPRINTED
 from nightrun.config.secret import WITH_SECRETS
 from nightrun.course import Amendment, Course
+from nightrun.data.cache_claims import claim_for, claiming
 from nightrun.data.stored import cache_warnings
 from nightrun.errors import InputError, RunFailed, RunStopped
 from nightrun.events.actions import Entry
@@ -196,7 +197,9 @@ def _with_pinned_model(config: Config, run: RunDir) -> Config:
     return with_values(config, {"model.base": BaseConfig.model_validate(unsettled.model_dump())})
 
 
+@claiming()
 def _train(config: Config, run: RunDir, scheduler: Scheduler, display: Display) -> Status:
+    claim_for(run.path)
     monitoring = plan_monitoring(config, run, display.say)
     predecessor = presence.read(run)
     if is_live(run):

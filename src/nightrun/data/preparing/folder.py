@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from nightrun.config.data import SourceConfig
 from nightrun.data.cache import cache_folder
-from nightrun.data.cache_claims import claim
+from nightrun.data.cache_claims import claim, claiming
 from nightrun.data.chat.files import reading_of
 from nightrun.data.cleaning.overlap import refuse_tasks_as_inputs
 from nightrun.data.locks import Lock, take_lock
@@ -46,6 +46,7 @@ class Outcome:
     was_ready: bool = False
 
 
+@claiming()
 def prepare_folder(
     source: SourceConfig, tokenizer: Tokenizer, out: str, options: Options, progress: Progress
 ) -> Outcome:
