@@ -143,7 +143,7 @@ class Keeping:
 def kept_while_evaluated(
     config: CheckpointConfig, post: Post, store: CheckpointStore, step: int
 ) -> Iterator[Checkpoint]:
-    """For a spare. Retention may take a checkpoint before its loss is known, so this holds on to it and hands it back."""
+    """Retention may take a checkpoint before its loss is known, so a spare holds on to it, and hands it back."""
     if not config.keep_best:
         yield store.at(step)
         return
