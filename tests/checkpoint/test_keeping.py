@@ -9,6 +9,7 @@ from dataclasses import asdict
 import pytest
 
 from nightrun.checkpoint.ranking import rankings
+from nightrun.checkpoint.remote import Bucket
 from nightrun.checkpoint.retention import Retention, Version
 from nightrun.checkpoint.selection import select, split_name
 from nightrun.checkpoint.store import seal
@@ -18,6 +19,7 @@ from nightrun.errors import InputError
 from nightrun.events.reports import Saved, SaveFailed, Staged
 from nightrun.rundir import RunDir
 from nightrun.rundir.journal import read_journal
+from nightrun.supervisor.bucket_retention import kept_in_bucket
 from nightrun.supervisor.keeper import Keeper
 
 SETTINGS = asdict(Settings(60, 1, {"a": 1.0, "b": 1.0}, 1e-3, 0, "cosine", 0.2, 0.1, [0.9, 0.99], 1e-8, 0.0, 1.0))
@@ -27,9 +29,9 @@ GONE_BACK = LONGER.amended(Amendment(30, kind="rollback"))
 
 
 class Scene:
-    def __init__(self, folder):
+    def __init__(self, folder, **rules):
         self.run = RunDir(folder)
-        self.keeper = Keeper(self.run, CheckpointConfig(keep=1))
+        self.keeper = Keeper(self.run, CheckpointConfig(keep=1, **rules))
         self.store = self.keeper.store
         self.keeper.admit({"w"})
 
@@ -222,3 +224,28 @@ def test_a_second_save_of_a_step_never_harms_the_first(scene):
     assert isinstance(scene.commit(20), SaveFailed)
     assert isinstance(scene.commit(20), SaveFailed)
     assert (scene.select(20).checkpoint.folder / "state.json").read_text() == first.name
+
+
+def test_a_checkpoint_that_a_spare_hands_back_stays_if_it_is_the_best(tmp_path):
+    scene = Scene(tmp_path, keep_best=1)
+    scene.save(10, 20, 30)
+    for step, loss in ((10, 1.0), (20, 2.0)):
+        scene.validate({step: loss})
+        scene.stage(step)
+        assert scene.keeper.commit(Staged("w", step, 1, handed_back=True), FIRST) is None
+        assert scene.steps == [10, 30]
+
+
+def test_a_slow_bucket_still_gets_what_is_to_last_and_keeps_it_for_another_machine(tmp_path):
+    scene, bucket = Scene(tmp_path, keep_best=1, keep_every="25 steps"), Bucket(str(tmp_path / "bucket"), 1)
+    scene.validate(losses := {10: 1.0, 20: 2.0})
+    scene.save(10, 20, 25, 30, 50, 60)
+    listed, rules = [], Retention(1, 1, 25, [losses])
+    for step, course, expected in ((70, LONGER, [70, 60, 50, 25, 10]), (40, GONE_BACK, [40, 60, 25, 10])):
+        scene.save(step, course=course)
+        uploaded = [bucket.upload(scene.store.at(step), ()), *listed]
+        listed = kept_in_bucket(bucket, uploaded, scene.store, rules, course, step, tmp_path)
+        assert [each.step for each in listed] == expected
+        assert [bucket.download(each, tmp_path / each.folder) for each in listed] == [None] * len(listed)
+        shutil.rmtree(scene.run.checkpoints)
+        scene.keeper.admit({"w"})

@@ -1,6 +1,7 @@
 """What real runs keep: the best step, milestones and finished models, through kills and deletions."""
 
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -52,19 +53,23 @@ def test_a_spare_finds_the_best_step_and_an_extension_keeps_the_finished_model(n
 
 @pytest.mark.slow
 def test_a_run_saves_again_after_cleaners_and_keeps_its_cache(new_run, tmp_path):
-    data = {"cache_dir": str(tmp_path / "cache"), "holdout": 0.4}
-    train = {"duration": "1500 steps"}
-    run = new_run(data=data, train=train, checkpoint={"every": "1 hour", "keep_best": 1}).start().until_step(1)
-    subprocess.run(["find", run.dir.path, "-type", "d", "-empty", "-delete"], check=True)
-    removed, kept = clean(tmp_path / "cache")
-    assert (removed, {entry.used_by for entry in kept}) == ([], {(str(run.dir.path),)})
-    run.until(lambda: steps(run), "a checkpoint")
-    while run.last_step < 600:
-        shutil.rmtree(run.dir.checkpoints, ignore_errors=True)
-        run.until_step(run.last_step + 20)
-    run.until(lambda: steps(run), "another checkpoint")
-    assert steps(run.wait())[-1] == 1500
+    run = new_run(
+        data={"cache_dir": str(tmp_path / "cache"), "holdout": 0.3},
+        train={"duration": "100 steps", "microbatch_size": 8},
+        checkpoint={"every": "1 hour"},
+        eval={"budget": 0.5},
+    ).train()
     lines = list(read_journal(run.dir.validation))
     (losses,) = rankings(lines, run.dir.read_course())
-    assert (losses[lines[0]["step"]], losses[1500]) == (lines[0]["loss"], lines[-1]["on_sample"]["loss"])
+    assert (losses[lines[0]["step"]], losses[100]) == (lines[0]["loss"], lines[-1]["on_sample"]["loss"])
+    run.start("train.duration=1000000 steps").until_step(101)
+    subprocess.run(["find", run.dir.path, "-type", "d", "-empty", "-delete"], check=True)
+    removed, kept = clean(tmp_path / "cache")
+    assert ({entry.kind for entry in removed} - {"note"}, kept[0].used_by) == (set(), (str(run.dir.path),))
+    for time in range(2):
+        run.dir.checkpoints.rename(tmp_path / f"deleted-{time}")
+        run.until(lambda: steps(run), "another checkpoint")
+    shutil.rmtree(run.dir.checkpoints, ignore_errors=True)
+    run.process.send_signal(signal.SIGTERM)
+    assert steps(run.wait(75))[-1] == run.last_step
     assert clean(tmp_path / "cache")[1] == []

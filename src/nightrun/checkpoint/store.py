@@ -19,7 +19,6 @@ from typing import Any
 import xxhash
 
 from nightrun.checkpoint.retention import Retention, Version, course_when_final, earlier_ends
-from nightrun.checkpoint.retention import steps_to_keep as steps_to_keep
 from nightrun.course import Course
 from nightrun.errors import RunFailed
 from nightrun.files import read_versioned, sync, write_versioned

@@ -38,6 +38,8 @@ class RelativePath:
     def is_in(self, folder: Path) -> bool:
         if os.path.exists(folder / self.text):
             return True
+        if self.key == "model.from" and "@" in self.text:  # a run's checkpoint
+            return os.path.isdir(folder / self.text.rpartition("@")[0] / "checkpoints")
         return self.kind != "name" and any(glob.iglob(self.text, root_dir=folder, recursive=True))
 
     def anchor(self, folder: Path) -> None:

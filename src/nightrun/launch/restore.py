@@ -9,6 +9,7 @@ from typing import Any
 
 from nightrun import storage
 from nightrun.checkpoint.remote import Bucket, Latest, Uploaded, refuse_secrets_in
+from nightrun.checkpoint.retention import Version
 from nightrun.checkpoint.store import CheckpointStore, folder_name
 from nightrun.config import Config
 from nightrun.errors import InputError, RunFailed
@@ -93,6 +94,7 @@ def restore(run: RunDir, lead: Lead, on_entry: Callable[[dict[str, Any]], None])
         for step in lead.damaged_here:
             store.set_aside(step)
         if fetched:
+            store.make_way(Version(fetched.step, fetched.lineage), lead.record.course)
             _install(scratch / folder_name(fetched.step), store)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -113,7 +115,8 @@ def _fetch_newest_whole(bucket: Bucket, lead: Lead, scratch: Path) -> tuple[Uplo
     """None if this machine's own is as good. Also returns what is wrong with each newer folder."""
     damaged: dict[str, str] = {}
     for uploaded in lead.latest.checkpoints:
-        if lead.step_here is None or uploaded.step > lead.step_here:
+        is_ahead = lead.step_here is None or uploaded.step > lead.step_here
+        if is_ahead and lead.record.course.holds(uploaded.step, uploaded.lineage):  # a finished model may not be
             folder = scratch / folder_name(uploaded.step)
             if (problem := bucket.download(uploaded, folder)) is None:
                 return uploaded, damaged
@@ -131,7 +134,6 @@ def _install(folder: Path, store: CheckpointStore) -> None:
     for file in folder.iterdir():
         sync(file)
     store.root.mkdir(exist_ok=True)
-    store.discard(store.root / folder.name)
     shutil.move(folder, store.root / folder.name)
     sync(store.root)
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nightrun.checkpoint.remote import Bucket, Latest, Uploaded, folder_of
-from nightrun.checkpoint.store import Checkpoint, CheckpointStore, Damaged, link_or_copy, steps_to_keep
+from nightrun.checkpoint.retention import Retention
+from nightrun.checkpoint.store import Checkpoint, CheckpointStore, Damaged, link_or_copy
 from nightrun.config.schema import CheckpointConfig, chosen
 from nightrun.errors import InputError, RunFailed
 from nightrun.events.actions import Entry
@@ -21,6 +22,8 @@ from nightrun.privacy import shareable
 from nightrun.rundir import RunDir
 from nightrun.rundir.layout import RunRecord
 from nightrun.rundir.status import last_written_status
+from nightrun.supervisor.bucket_retention import kept_in_bucket
+from nightrun.supervisor.keeper import with_losses
 from nightrun.supervisor.lease import Lease, LeaseTaken
 from nightrun.supervisor.recorder import add_to_logbook
 
@@ -55,7 +58,7 @@ class Uploader:
     def __init__(self, run: RunDir, config: CheckpointConfig, lease: Lease, damaged: Collection[str] = ()) -> None:
         """`damaged` names folders in the bucket that a download has found wanting."""
         self._entries: queue.SimpleQueue[Entry] = queue.SimpleQueue()
-        self._run, self._keep, self._damaged = run, config.keep, set(damaged)
+        self._run, self._retention, self._damaged = run, Retention.of(config), set(damaged)
         self._bucket = Bucket(chosen(config.remote), min(_PATIENCE, config.retry_for.value))
         self._lease = lease
         self._outbox = run.checkpoints / ".outbox"
@@ -165,9 +168,8 @@ class Uploader:
         if not self._has_sent_tokenizer:
             self._bucket.upload_tokenizer(self._run.tokenizer)
             self._has_sent_tokenizer = True
-        earlier = [each for each in listed if each.step < uploaded.step and course.holds(each.step, each.lineage)]
-        steps = steps_to_keep([each.step for each in (uploaded, *earlier)], self._keep, parcel.safe_step)
-        kept = [each for each in (uploaded, *earlier) if each.step in steps]
+        store, rules = CheckpointStore(self._run.checkpoints), with_losses(self._retention, self._run, course)
+        kept = kept_in_bucket(self._bucket, [uploaded, *listed], store, rules, course, parcel.safe_step, scratch)
         record = _as_read_back(parcel.record)
         record["config"] = shareable(record["config"])  # whoever resumes brings the sources' URLs
         # After a failure it is published again: only the copy in the folder may have arrived.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import psutil
 from torch import Tensor
 
-from nightrun.checkpoint.store import steps_to_keep
+from nightrun.checkpoint.retention import steps_to_keep
 from nightrun.config.memory import SNAPSHOTS_KEPT
 from nightrun.course import Course
 from nightrun.training.digests import digest
