@@ -124,7 +124,7 @@ def _entry(name: str, kind: str, paths: list[Path], users: list[str]) -> Entry:
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged one is listed without words
         if kind == "tokens":
             index = json.loads((paths[0] / "index.json").read_bytes())
-            description = f"{index['source']['tokens']:,} tokens in {index['source']['documents']:,} documents"
+            description = f"{index['source']['tokens']:,} tokens"
             is_irreplaceable = "titles" not in index["report"]  # format 1 did not count them
         elif kind == "model":
             facts = json.loads((paths[0] / _MARKS[kind][0]).read_bytes())
