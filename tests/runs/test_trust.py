@@ -1,5 +1,7 @@
 """No unaudited step of a bad node stays in the weights, and a failed allocation changes no bit. On real workers."""
 
+import shutil
+
 import pytest
 
 NO_SAVES = {"every": 10**6}
@@ -24,7 +26,7 @@ def test_an_audit_that_passes_without_a_corrupt_node_does_not_vouch_for_it(new_r
 @pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["none", "full"])
 def test_a_lost_gpu_takes_its_unaudited_steps_with_it(new_run, undisturbed, sharding):
-    faults = [fault("oom", 5, 1), fault("oom", 20), fault("corrupt", 52, 1), fault("gpu_lost", 56, 1)]
+    faults = [fault("oom", 5, 1), fault("oom", 20, during="audit"), fault("corrupt", 52, 1), fault("gpu_lost", 56, 1)]
     train = {"sharding": sharding} | ({"copy_every": 1} if sharding == "full" else {})
     settings = {"train": train, "guard": {"audit_every": 25}, "checkpoint": NO_SAVES}
     run = new_run(cluster=THREE, faults=faults, **settings).train()
@@ -35,13 +37,16 @@ def test_a_lost_gpu_takes_its_unaudited_steps_with_it(new_run, undisturbed, shar
 
 
 @pytest.mark.slow
-def test_debts_outlive_the_run_and_are_redone_on_other_nodes(new_run, undisturbed):
+def test_debts_outlive_the_run_and_are_redone_on_other_nodes_from_a_bucket(new_run, undisturbed, s3):
     """With no restart allowed, the kill ends the run, which saves the corrupt node's work before any audit."""
     faults = [fault("corrupt", 25, 1), fault("kill", 35, 1)]
-    run = new_run(cluster={**THREE, "max_restarts": 0}, faults=faults).train(expect=1)
+    checkpoint = {"remote": f"{s3.url}/run", "keep": 1}
+    run = new_run(cluster={**THREE, "max_restarts": 0}, checkpoint=checkpoint, faults=faults).train(expect=1)
     assert run.status.checkpoint_step == 34
-    assert run.train("cluster.nodes=[x]", "cluster.workers=1").weights == undisturbed().weights
+    shutil.rmtree(run.dir.path)
+    assert run.train("cluster.nodes=[x]", "cluster.workers=1", "faults=[]").weights == undisturbed().weights
     assert "to compute steps 21 to 34 again" in actions(run, "redo")[0]
+    assert run.status.steps_redone == 14
 
 
 def test_the_microbatch_shrinks_only_if_memory_runs_out_in_a_fresh_process_too(new_run, undisturbed):

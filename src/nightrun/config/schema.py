@@ -138,12 +138,12 @@ class FaultConfig(Section):
     """The step in which it happens."""
     rank: Count = Field(default=0, ge=0)
     """The worker that it happens to."""
-    during: Literal["compute", "reduce", "save", "join", "eval"] = "compute"
-    """The moment: before the step's first microbatch, in its collective, or in the first save, recovery or evaluation
-    from that step on."""
+    during: Literal["compute", "reduce", "save", "join", "eval", "audit"] = "compute"
+    """The moment: before the step's first microbatch, in its collective, or in the first save, recovery, evaluation or
+    audit from that step on."""
     lasts: Time | None = None
     """The time after which `slow`, `node_down`, `gpu_lost` or `corrupt` is over. Default: a node comes back when it
-    is restarted, and the others last."""
+    is restarted, and the others last. With it, `oom` repeats for so long, until the microbatch is smaller."""
 
 
 class Config(Section):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nightrun.checkpoint.store import Checkpoint, CheckpointStore, Damaged, link_or_copy
+from nightrun.checkpoint.way_back import step_to_redo_from
 from nightrun.course import Amendment, Course
 from nightrun.rundir import RunDir
 from nightrun.rundir.journal import Journal, read_journal
@@ -30,6 +31,8 @@ def copy_checkpoint(source: RunDir, destination: RunDir, course: Course, step: i
             with suppress(OSError, Damaged):  # a live run's retention may take it away
                 shutil.copytree(checkpoint.folder, copy, copy_function=link_or_copy)
                 Checkpoint(copy, checkpoint.step).verify()
+                if (audited := step_to_redo_from(copy)) is not None:
+                    copy_checkpoint(source, destination, course, audited)
                 return checkpoint.step
             shutil.rmtree(copy, ignore_errors=True)
     return 0

@@ -11,6 +11,7 @@ from nightrun import storage
 from nightrun.checkpoint.remote import Bucket, Latest, Uploaded, refuse_secrets_in
 from nightrun.checkpoint.retention import Version
 from nightrun.checkpoint.store import CheckpointStore, folder_name
+from nightrun.checkpoint.way_back import step_to_redo_from
 from nightrun.config import Config
 from nightrun.errors import InputError, RunFailed
 from nightrun.events.actions import Entry
@@ -85,6 +86,7 @@ def restore(run: RunDir, lead: Lead, on_entry: Callable[[dict[str, Any]], None])
     try:
         scratch.mkdir(exist_ok=True)
         fetched, damaged = _fetch_newest_whole(bucket, lead, scratch)
+        earlier = _fetch_way_back(bucket, lead, scratch, fetched) if fetched else None
         journals = [file for file in run.history if bucket.download_journal(lead.latest, scratch / file.name)]
         # The record first: it makes this a run, and one that is cut short here is behind and catches up again.
         run.write_record(lead.record)
@@ -93,9 +95,9 @@ def restore(run: RunDir, lead: Lead, on_entry: Callable[[dict[str, Any]], None])
             _add_new_lines(scratch / file.name, file)
         for step in lead.damaged_here:
             store.set_aside(step)
-        if fetched:
-            store.make_way(Version(fetched.step, fetched.lineage), lead.record.course)
-            _install(scratch / folder_name(fetched.step), store)
+        for each in filter(None, (earlier, fetched)):
+            store.make_way(Version(each.step, each.lineage), lead.record.course)
+            _install(scratch / folder_name(each.step), store)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     step = fetched.step if fetched else lead.step_here or 0
@@ -128,6 +130,13 @@ def _fetch_newest_whole(bucket: Bucket, lead: Lead, scratch: Path) -> tuple[Uplo
             "from a backup, or choose another `checkpoint.remote` to train again from the first step."
         )
     return None, damaged
+
+
+def _fetch_way_back(bucket: Bucket, lead: Lead, scratch: Path, fetched: Uploaded) -> Uploaded | None:
+    """The checkpoint from which to redo the fetched one's unaudited work, if it has any."""
+    step = step_to_redo_from(scratch / folder_name(fetched.step))
+    earlier = (each for each in lead.latest.checkpoints if step is not None and each.step <= step)
+    return next((each for each in earlier if bucket.download(each, scratch / folder_name(each.step)) is None), None)
 
 
 def _install(folder: Path, store: CheckpointStore) -> None:

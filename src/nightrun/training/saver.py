@@ -69,6 +69,11 @@ class Saver:
         self._write_whole(copy, values, safe_step)
         self.wait()
 
+    def is_due_within(self, seconds: float) -> bool:
+        """Whether the clock will call for a save by then."""
+        every, is_writing = self._config.every, self._writing and not self._writing.done()
+        return every.unit != "steps" and not is_writing and time.monotonic() + seconds - self._saved_at >= every.value
+
     def _is_due(self, state: TrainState) -> bool:
         every = self._config.every
         if every.unit == "steps":
@@ -107,9 +112,9 @@ class Saver:
 
     def _start(self, state: TrainState, final: bool = False) -> None:
         self.wait()
+        self._begin_write(state, state.step if final else state.safe_step)  # first, as its copy may find no memory
         self._last, self.was_cut_short = (state.step, state.counters.lineage), False
         self._saved_step, self._saved_at = state.step, time.monotonic()
-        self._begin_write(state, state.step if final else state.safe_step)
 
     def _take_copy(self, state: TrainState) -> None:
         for name, tensor in state.tensors().items():

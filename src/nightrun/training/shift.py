@@ -107,12 +107,12 @@ class Shift:
             self._give_up_if_decided()
             settings = self._course.settings_after(state.step)
             verdict = guard.before_step(state, settings)
-            result = self._stepper.gradients(state, settings)
+            result = self._stepper.gradients(state, settings, saves=self._will_save())
             guard.judge(state, result, settings, verdict)
             report = self._apply(result, settings, verdict, began)
-            stop, pause = result.tally.stops.any(), result.tally.pauses.any()
+            stop, pause, saves = result.tally.stops.any(), result.tally.pauses.any(), result.tally.saves.any()
             del result
-            self._observe(report, settings, parting=bool(pause))
+            self._observe(report, settings, parting=bool(pause), saves=bool(saves))
             if state.step < self._last_step and (stop or pause):
                 if stop:
                     self._stop()
@@ -141,6 +141,11 @@ class Shift:
         self._keeping.make_up()
         if state.step < self._last_step:  # the last group may have broken between validating this step and saving it
             self._keeping.after_step(kit.evaluator.latest, evaluates=True)
+
+    def _will_save(self) -> bool:
+        """The leader says so a step ahead, so that the group can audit the state first."""
+        kept = self._kit.reports
+        return self._leads and self._kit.custody.saver.is_due_within(2 * kept[-1].record.seconds if kept else 0.0)
 
     def _is_guarded(self) -> bool:
         return self._course.settings_after(self._state.step).guard
@@ -185,7 +190,7 @@ class Shift:
         paces = tuple(result.tally.paces.tolist())
         return StepDone(*self._signature, record, paces, tuple(verdict.entries), tuple(verdict.remarks), layers)
 
-    def _observe(self, report: StepDone, settings: Settings, *, parting: bool) -> None:
+    def _observe(self, report: StepDone, settings: Settings, *, parting: bool, saves: bool) -> None:
         """Everything here reads the state and never changes it."""
         kit, state, every = self._kit, self._state, self._schedule.every
         kit.reports.append(replace(report, paces=(), layers={}))
@@ -197,11 +202,11 @@ class Shift:
         if not (steps_left := self._last_step - state.step):
             return
         due, on_spare = self._evaluates and every is not None and state.step % every == 0, kit.config.eval.on_spare
-        saves = kit.config.checkpoint.every
-        if (due and on_spare) or (saves.unit == "steps" and state.step % saves.value == 0):
+        saves, interval = saves or (due and on_spare), kit.config.checkpoint.every
+        if saves or (interval.unit == "steps" and state.step % interval.value == 0):
             self._audit_if_owed()  # so that the checkpoint is good on any nodes
         if kit.custody.saves:
-            kit.custody.saver.save_if_due(state, wanted=(due and on_spare) or self._keeping.is_save_needed())
+            kit.custody.saver.save_if_due(state, wanted=saves or self._keeping.is_save_needed())
         if due and not on_spare and kit.evaluator.is_affordable(self._passes, steps_left):
             with suppress(StopWanted):  # the next step stops the run
                 self._evaluate(self._schedule.validation_samples)

@@ -28,13 +28,14 @@ class Tally:
     """The small numbers of a step. Each has one writer and zeros elsewhere, so their sum is exact, floats too."""
 
     def __init__(self, microbatches: int, ranks: int, tensors: int) -> None:
-        self._cells = np.zeros(4 * microbatches + (6 + tensors) * ranks)
+        self._cells = np.zeros(4 * microbatches + (7 + tensors) * ranks)
         by_microbatch, by_rank = self._cells[: 4 * microbatches], self._cells[4 * microbatches :].reshape(-1, ranks)
         self.losses, self.targets, self.largest_logits, self.digests = by_microbatch.reshape(4, -1)
         self.paces, self.pauses, self.stops = by_rank[:3]
         self.replicas, self.changed = by_rank[3:5]  # each rank's digest of its weights; whether they moved at rest
         self.gave_way = by_rank[5]  # to a stop, while it waited for its data
-        self.peaks = by_rank[6:]
+        self.saves = by_rank[6]  # the leader's clock calls for a save after this step
+        self.peaks = by_rank[7:]
 
     def share(self, group: Group) -> None:
         bits = torch.from_numpy(self._cells.view(np.int64))
@@ -63,11 +64,12 @@ class Stepper:
 
     def __init__(self, passes: Passes, shares: Sequence[float], clock: PaceClock, state: TrainState) -> None:
         self._passes, self._shares, self._clock = passes, tuple(shares), clock
-        self._tensors = len(state.weights)
+        self._tensors, self._saves = len(state.weights), False
         self._sum = state.new_sum(passes.config.train)
         self._replicas = state.replicas(passes.group)
 
-    def gradients(self, state: TrainState, settings: Settings) -> StepResult:
+    def gradients(self, state: TrainState, settings: Settings, *, saves: bool = False) -> StepResult:
+        self._saves = saves
         microbatches = self._passes.feed.microbatches(state.step + 1)
         ranks = owners(len(microbatches), self._shares)
         scales = earlier = Scales(state.counters.exponents, state.counters.narrow)
@@ -123,6 +125,7 @@ class Stepper:
         exchange.send_the_rest()
         passes.saboteur.strike("reduce", step, group, list(state.weights.values()))
         tally.pauses[rank], tally.stops[rank] = post.next_order is not None, post.stop_requested
+        tally.saves[rank] = self._saves
         if guard:  # after the weights' last use in this step, so that no gradient from damaged ones is applied
             tally.replicas[rank] = now = state.own_digest()
             tally.changed[rank] = now != state.sealed_digest
