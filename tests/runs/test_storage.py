@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 
 import pytest
 from harness import nightrun
@@ -101,6 +102,21 @@ def test_a_stalled_upload_holds_up_no_step_and_latest_names_only_whole_checkpoin
     assert {key.split("/")[1] for key in s3.keys("run/")} == {only.folder, "latest.json", "tokenizer"}
     borrowed = new_run(checkpoint={"remote": f"{s3.url}/run"}, optimizer={"lr": 1e-4})
     assert "holds another run" in borrowed.train(expect=2).text
+
+
+@pytest.mark.slow
+def test_a_second_writer_is_refused_and_one_that_has_lost_the_lease_stops(new_run, s3):
+    same = {"checkpoint": {"remote": f"{s3.url}/run"}, "train": {"duration": 10**6}}
+    first = new_run(**same).start()
+    first.until(lambda: listed(s3), "an upload")
+    second = new_run(**same).train(expect=2)
+    assert "already being trained into" in second.text and not second.dir.path.exists()
+
+    successor = json.loads(s3.get("run/lease.json")) | {"kernel": "another", "holder": "new", "host": "owl"}
+    s3.put("run/lease.json", lease := json.dumps(successor | {"time": time.time()}).encode())
+    assert "a process on owl is training it" in first.wait(75).text
+    assert first.status.checkpoint_step == first.last_step > listed(s3)[0]
+    assert s3.get("run/lease.json") == lease
 
 
 @pytest.mark.parametrize(
