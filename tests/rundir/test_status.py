@@ -1,5 +1,6 @@
 """What readers make of a status that is damaged, stale or left behind."""
 
+import json
 import os
 import shutil
 import threading
@@ -7,6 +8,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from harness import nightrun
 
 from nightrun.report.progress import progress_line
 from nightrun.report.status import describe_status, status_table
@@ -81,3 +83,10 @@ def test_a_table_has_a_row_for_each_run_and_notes_below():
         "b\\n: a bug",
         "b\\n: nothing is saved",
     ]
+
+
+def test_the_command_takes_several_runs(run, undisturbed):
+    paths = [str(run.path), str(undisturbed().dir.path)]
+    listed = json.loads(nightrun("status", *paths, "--json").stdout)
+    assert [(each["run"], each["state"]) for each in listed] == [(path, "finished") for path in paths]
+    assert [line.split()[0] for line in nightrun("status", *paths).stdout.splitlines()] == ["RUN", *paths]

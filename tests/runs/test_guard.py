@@ -84,9 +84,10 @@ def test_interventions_give_the_same_bits_on_three_workers_killed_during_the_rol
 def test_and_when_everything_is_killed_during_the_rollback(new_run, undisturbed, junk):
     expected = undisturbed(**junk)
     run = new_run(**junk, faults=[fault("freeze", expected.logbook[0]["step"], during="join")]).start()
-    run.until(lambda: list(run.dir.path.glob("drill/freeze*")) and "rollback" in run.kinds)
+    run.until(lambda: list(run.dir.path.glob("drill/freeze*")) and run.status.phase == "going_back")
     run.kill_everything()
     assert run.train("cluster.workers=2").weights == expected.weights
+    assert run.kinds.count("rollback") == 1
 
 
 def test_replay_matches_across_an_intervention_and_finds_a_false_record(undisturbed, junk, tmp_path):

@@ -2,11 +2,15 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from nightrun.rundir import Status
 
 ConfigFile = Annotated[
     Path, typer.Argument(metavar="CONFIG", help="A YAML config, or a run directory.", readable=False)
@@ -15,6 +19,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Override dotted config keys with YAML values.")
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.", readable=False)]
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.", readable=False)]
 PrintJob = Annotated[bool, typer.Option("--print-job", help="Print the job for the cluster, and submit nothing.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 
@@ -49,18 +54,30 @@ def stop(run: Run) -> None:
     stop_run(RunDir(run), lambda line: print(line, flush=True))
 
 
-def status(run: Run, as_json: AsJson = False) -> None:
-    """Show where a run stands."""
-    from nightrun.report.status import describe_status
-    from nightrun.rundir import RunDir, read_status
+def status(runs: Runs, as_json: AsJson = False) -> None:
+    """Show where a run stands, or a table of several."""
+    from nightrun.report.status import describe_status, status_table
 
-    if os.path.isfile(RunDir(run).scheduler):
+    found = [(str(run), _status_of(run)) for run in runs]
+    if len(found) == 1:
+        print(json.dumps(asdict(found[0][1])) if as_json else describe_status(found[0][1]))
+    else:
+        print(json.dumps([{"run": name, **asdict(each)} for name, each in found]) if as_json else status_table(found))
+
+
+def _status_of(path: Path) -> "Status":
+    from nightrun.rundir import RunDir, read_status
+    from nightrun.rundir.status import is_starting
+
+    run = RunDir(path)
+    if os.path.isfile(run.scheduler):
         from nightrun.launch.standing import standing
 
-        found = standing(RunDir(run))
-    else:
-        found = read_status(RunDir.open(run))
-    print(json.dumps(asdict(found)) if as_json else describe_status(found))
+        return standing(run)
+    with suppress(OSError):
+        if not RunDir.holds_run(path) and is_starting(run):
+            return read_status(run)
+    return read_status(RunDir.open(path))
 
 
 def logbook(run: Run, as_json: AsJson = False) -> None:

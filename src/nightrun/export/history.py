@@ -9,9 +9,9 @@ from typing import Any
 from nightrun.course import Course, Settings
 from nightrun.data.draws import Draws
 from nightrun.inference.sources import Source, run_of
-from nightrun.rundir import RunDir
-from nightrun.rundir.journal import outages, read_journal
-from nightrun.rundir.status import last_written_status
+from nightrun.rundir import RunDir, read_status
+from nightrun.rundir.incidents import with_each_cost_once
+from nightrun.rundir.journal import read_journal
 
 Line = dict[str, Any]
 
@@ -47,12 +47,12 @@ def read_history(source: Source) -> History | None:
     record = run.read_record()
     if not record.config:
         return None
-    status, is_left = last_written_status(run), source.selection.checkpoint.is_abandoned(record.course)
+    status, is_left = read_status(run), source.selection.checkpoint.is_abandoned(record.course)
     seq_len, batch_size = record.config["data"]["seq_len"], record.config["train"]["batch_size"]
     drawn = Draws(course, batch_size).in_steps(1, step) if step else Counter()
     entries = _logbook_until(run, course, step)
     steps_lost: Counter[str] = Counter()
-    for entry in outages(entries):
+    for entry in with_each_cost_once(entries):
         steps_lost[entry["kind"]] += entry.get("steps_lost") or 0
     return History(
         record.config,

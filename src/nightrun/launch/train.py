@@ -41,6 +41,7 @@ from nightrun.monitoring.handle import monitored
 from nightrun.monitoring.plan import Plan, plan_monitoring
 from nightrun.report.preparing import describe_losses
 from nightrun.report.progress import Display, display_for
+from nightrun.report.status import unsaved_steps
 from nightrun.report.wording import printable
 from nightrun.rundir import RunDir, Status, presence
 from nightrun.rundir.layout import RunRecord
@@ -111,7 +112,8 @@ def describe_job(config: ConfigLike, *overrides: str) -> str:
 
 def raise_unless_finished(status: Status) -> Status:
     if status.state == "failed":
-        raise RunFailed(f"The run gave up at step {status.step}. {status.reason}")
+        unsaved = f", and {words}" if (words := unsaved_steps(status)) else ""
+        raise RunFailed(f"The run gave up at step {status.step}{unsaved}. {status.reason}")
     if status.state == "stopped":
         saved = f"Step {status.checkpoint_step} is saved" if status.checkpoint_step else "No step is saved yet"
         raise RunStopped(f"The run stopped because {status.reason}. {saved}; the same command resumes it.")

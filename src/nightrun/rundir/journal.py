@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -101,12 +101,3 @@ def read_journal(path: Path) -> Iterator[dict[str, Any]]:
                 continue
             if isinstance(entry, dict):
                 yield entry
-
-
-def outages(logbook: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The first entry of each. Workers that fail together have an entry each, and each has the whole cost."""
-    firsts: dict[tuple[int, float], dict[str, Any]] = {}
-    for entry in logbook:
-        if entry.get("seconds_lost") is not None:
-            firsts.setdefault((entry["step"], entry["seconds_lost"]), entry)
-    return list(firsts.values())
