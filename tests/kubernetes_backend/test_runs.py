@@ -11,6 +11,8 @@ from nightrun.cluster.kubernetes.bad_machines import read_bad_machines
 from nightrun.config.cluster import ClusterConfig
 from nightrun.errors import InputError, RunFailed
 from nightrun.launch import train
+from nightrun.launch.detach.command import train_detached
+from nightrun.launch.stop import stop
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +56,13 @@ def test_a_run_outlives_a_bad_machine_and_its_supervisor(tenancy, cluster_run, u
     assert not tenancy.cordoned, "its fault was only rehearsed"
     tenancy.api.delete("Job", tenancy.job["metadata"])
     wait_until(lambda: not tenancy.api.find("Pod") and not tenancy.api.find("Secret"), "all to be collected")
+
+
+def test_a_detached_job_that_waits_for_a_machine_is_stopped(tenancy, cluster_run):
+    run, said = cluster_run(), []
+    assert train_detached(run.config) == 0 and tenancy.job
+    stop(run.dir, said.append)
+    assert not tenancy.api.find("Job") and said[-1].startswith("Stopped")
 
 
 def test_a_supervisor_on_a_dead_machine_is_replaced_without_a_word_from_its_kubelet(tenancy):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from contextlib import suppress
 
 import psutil
@@ -195,6 +196,26 @@ def test_in_an_allocation_of_your_own_a_bad_node_is_drained_until_it_is_uncordon
     assert "failed its probes" in slurm("sinfo", "-h", "-n", "n2", "-p", "main", "-o", "%E")
     assert nightrun("nodes", "uncordon", run.dir.path, "n2").returncode == 0
     slurm.wait_until_idle()
+
+
+def test_a_detached_job_is_stopped_while_queued_and_while_training_and_a_copy_has_no_job(slurm, new_run, tmp_path):
+    run = new_run(**ENDLESS, **on_slurm({}))
+    slurm("scontrol", "update", "PartitionName=main", "State=DOWN")
+    assert "has the run" in nightrun("train", run.config, "--detach").stdout
+    assert "No step is saved" in nightrun("stop", run.dir.path).stdout
+    assert (slurm("squeue", "-h"), asked("status", run.dir.path)["state"]) == ("", "stopped")
+
+    slurm("scontrol", "update", "PartitionName=main", "State=UP")
+    assert "has the run" in nightrun("train", run.dir.path, "--detach").stdout
+    wait_until(lambda: run.last_step > 3, "some steps")
+    copy = tmp_path / "copy"
+    subprocess.run(["cp", "-r", run.dir.path, copy], check=False)  # files come and go under it
+    assert "is not running" in nightrun("stop", copy).stdout
+    again = nightrun("train", run.dir.path, "--detach").stdout
+    assert "warning" not in again and len(slurm("squeue", "-h").splitlines()) == 1
+    stopped = nightrun("stop", run.dir.path)
+    assert f"Step {run.last_step:,} is saved" in stopped.stdout, stopped.stdout + stopped.stderr
+    assert slurm("squeue", "-h") == ""
 
 
 def test_what_goes_wrong_before_the_first_step_reaches_the_user(slurm, new_run):

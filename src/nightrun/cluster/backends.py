@@ -129,6 +129,10 @@ class Scheduler(ABC):
         """The run's latest job, or None if it has had none. Also called by `status`, long after it has ended."""
         return None
 
+    def stop(self, *, at_once: bool) -> None:
+        """Outside: has the job save, end and not be started again. `at_once` ends it even if it does not answer."""
+        raise NotImplementedError
+
     def job_output(self) -> str:
         """The last lines that the latest job printed, for one that ended without a word of its own."""
         return ""

@@ -1,6 +1,5 @@
 """A new run directory that holds another run's past, up to a step."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager, suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from nightrun.checkpoint.store import Checkpoint, CheckpointStore, Damaged, link_or_copy
 from nightrun.checkpoint.way_back import step_to_redo_from
+from nightrun.config.relative_paths import best_folder, likely_folders, relative_paths
 from nightrun.course import Amendment, Course
 from nightrun.rundir import RunDir
 from nightrun.rundir.journal import Journal, read_journal
@@ -16,9 +16,10 @@ from nightrun.rundir.layout import RunRecord
 
 
 @contextmanager
-def in_folder_of(record: RunRecord) -> Iterator[None]:
-    """Where the run's relative paths lead to its data, if that folder is still there."""
-    with chdir(record.folder if os.path.isdir(record.folder) else "."):
+def in_folder_of(run: RunDir, record: RunRecord) -> Iterator[None]:
+    """Where the run's relative paths lead to its data, also after a move."""
+    folders = likely_folders(run.path, record.folder, record.config["run_dir"])
+    with chdir(best_folder(folders, relative_paths(record.config))):
         yield
 
 

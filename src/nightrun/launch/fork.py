@@ -48,7 +48,7 @@ def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) ->
     seconds = {line["step"]: line["seconds"] for line in lines}
     if step > (reached := max(seconds, default=0)):
         raise InputError(f"--step is {step}, but {run.path} has only reached step {reached}.")
-    with in_folder_of(record):
+    with in_folder_of(run, record):
         own = {"run_dir": str(new.path)}
         config = as_config({**record.config, **own, "faults": []}, ["checkpoint.remote=null", *overrides])
         config = config.model_copy(update=own)

@@ -77,14 +77,18 @@ def _last_words(run: RunDir) -> Path:
     return run.cluster / "last_words.json"
 
 
+def leave_last_words(run: RunDir, exit_status: int, message: str = "") -> None:
+    with suppress(OSError):
+        write_versioned(_last_words(run), _FORMAT, {"exit_status": exit_status, "message": message})
+
+
 def attend(scheduler: Scheduler, work: Callable[[], Status]) -> Status:
     """Inside: does `work`, and leaves word of how it ended for whoever follows the job."""
     run = RunDir(scheduler.run)
 
     def tell(exit_status: int, message: str = "") -> None:
         if scheduler.cluster.backend != "local":
-            with suppress(OSError):
-                write_versioned(_last_words(run), _FORMAT, {"exit_status": exit_status, "message": message})
+            leave_last_words(run, exit_status, message)
 
     _arrive(scheduler, run)
     stopped = False
@@ -165,7 +169,7 @@ class _Follower:
                 else:
                     time.sleep(_GLANCE_SECONDS)
         except KeyboardInterrupt:
-            stop = f", and `{self._job.stop_command}` has it save and stop" if self._job else ""
+            stop = f", and `{self._job.stop_command}` or `nightrun stop` has it save and stop" if self._job else ""
             raise RunStopped(f"The job goes on. The same command follows it again{stop}.") from None
         self._glance()
         return self._outcome(self._job)

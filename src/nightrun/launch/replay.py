@@ -62,7 +62,7 @@ def replay(run: RunDir, first: int, last: int, *, workers: int | None = None, pr
         stop_at_once_on_signals(),
         tempfile.TemporaryDirectory(prefix="nightrun-replay-") as folder,
         closing(display_for(progress)) as display,
-        in_folder_of(record),
+        in_folder_of(run, record),
     ):
         scratch = RunDir(Path(folder))
         config = config_from({**record.config, **UNMONITORED, "run_dir": folder, "faults": []})

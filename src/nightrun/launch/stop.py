@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from nightrun.errors import InputError, RunFailed
+from nightrun.cluster.backends import scheduler_for
+from nightrun.errors import InputError, NightrunError, RunFailed, RunStopped
 from nightrun.launch.detach.restarter import NO_RESTART
+from nightrun.launch.placement import cluster_of, last_words, leave_last_words
 from nightrun.launch.standing import standing
 from nightrun.report.wording import printable
 from nightrun.rundir import RunDir, presence
@@ -17,6 +19,7 @@ from nightrun.rundir.status import last_written_status
 from nightrun.rundir.stop_request import clear_stop_requests, request_stop
 
 _LOOK_SECONDS = 0.1
+_POLL_SECONDS = 1.0
 _STUCK_SECONDS = 600.0  # with no new status from a supervisor that says it is running
 
 Say = Callable[[str], None]
@@ -25,7 +28,8 @@ Say = Callable[[str], None]
 def stop(run: RunDir, say: Say) -> None:
     if not (os.path.isfile(run.scheduler) or _processes_here(run)):
         RunDir.open(run.path)
-    was_running = _stop_processes(run, say)
+    had_job = _stop_job(run, say)
+    was_running = _stop_processes(run, say) or had_job
     if not (RunDir.holds_run(run.path) or os.path.isfile(run.scheduler)):
         say(printable(f"Stopped {run.path} before it began."))
         return
@@ -47,15 +51,41 @@ def _processes_here(run: RunDir) -> dict[Role, Presence]:
 class _Silence:
     """How long something has stayed the same, without the time in which this process was itself paused."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest_gap: float = 1.0) -> None:
         self._value: object = None
+        self._longest_gap = longest_gap
         self._seconds, self._at = 0.0, time.monotonic()
 
     def of(self, value: object) -> float:
         now = time.monotonic()
-        self._seconds = self._seconds + min(now - self._at, 1.0) if value == self._value else 0.0
+        self._seconds = self._seconds + min(now - self._at, self._longest_gap) if value == self._value else 0.0
         self._value, self._at = value, now
         return self._seconds
+
+
+def _stop_job(run: RunDir, say: Say) -> bool:
+    """Returns whether the run had a job on a cluster, queued or running."""
+    if not (cluster := cluster_of(run)) or cluster.backend == "local":
+        return False
+    scheduler, lease = scheduler_for(cluster, run.path), _Silence(presence.BEAT_SECONDS)
+    had_job, told = False, None
+    while (job := scheduler.job()) and job.phase != "ended":
+        if not had_job:
+            say(printable(f"Waiting for {job.name} to {'end' if job.phase == 'queued' else 'save and stop'}."))
+        had_job, is_frozen = True, lease.of(presence.read(run)) > presence.STALE_SECONDS
+        if (job.phase, is_frozen) != told:  # once, as a second interrupt would not wait for the save
+            if job.phase == "queued" and not last_words(run):
+                leave_last_words(
+                    run, RunStopped.exit_status, "The job was stopped before it began. `train` submits it."
+                )
+            try:
+                scheduler.stop(at_once=is_frozen)
+            except NightrunError:
+                if scheduler.job() == job:  # and it has not just moved on
+                    raise
+            told = job.phase, is_frozen
+        time.sleep(_POLL_SECONDS)
+    return had_job
 
 
 def _stop_processes(run: RunDir, say: Say) -> bool:

@@ -81,6 +81,11 @@ class KubernetesScheduler(Scheduler):
         with self._explained():
             return job_state(self._api, self._name, self._kubectl(), read_bad_machines(self.folder))
 
+    def stop(self, *, at_once: bool) -> None:
+        with self._explained():  # the kubelet kills a pod that outlasts its grace period
+            if job := self._api.get("Job", self._name):
+                self._api.delete("Job", job["metadata"])
+
     def job_output(self) -> str:
         with suppress(Outage, Refusal):
             for pod in supervisors_of(self._api, self._name, self._api.get("Job", self._name))[-1:]:

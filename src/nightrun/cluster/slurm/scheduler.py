@@ -81,6 +81,12 @@ class SlurmScheduler(Scheduler):
         because = ticket.requeued_because and f"requeued because {ticket.requeued_because}"
         return JobState("queued", name, "; ".join(filter(None, [because, waits])), stop)
 
+    def stop(self, *, at_once: bool) -> None:
+        if (ticket := read_ticket(self.run)) and (job := find_job(ticket.job)) and not job.is_over:
+            # A plain `scancel` leaves only `KillWait` for the save.
+            has_time = job.state == "RUNNING" and not at_once
+            call("scancel", *(["--batch", "--signal=INT"] if has_time else []), job.id)
+
     def job_output(self) -> str:
         ticket = read_ticket(self.run)
         with suppress(OSError), self.log.open("rb") as log:
