@@ -17,7 +17,7 @@ from functools import partial
 from importlib import import_module
 
 from nightrun.cluster import processes
-from nightrun.cluster.checkup import Checkup
+from nightrun.cluster.checkup import Checkup, gave_no_answer
 from nightrun.cluster.children import Child
 from nightrun.cluster.damage import Damage
 from nightrun.cluster.kernel_log import KernelLog
@@ -92,7 +92,7 @@ class Agent:
                 child.channel.flush()
 
     def _beat(self) -> None:
-        progress = tuple(child.pulse.read(name, frozen=child.is_frozen()) for name, child in self._workers.items())
+        progress = tuple(child.progress(name) for name, child in self._workers.items())
         self._supervisor.send(Beat(self._node, progress))
         for pid, (child, on_exit) in list(self._children.items()):
             if child.kill_at is not None and (time.monotonic() > child.kill_at or child.stays_frozen()):
@@ -190,8 +190,9 @@ class Agent:
         def run(channel: Channel, pulse: Pulse) -> None:
             probe_link(Post(self._seat(link, 0), channel, pulse), link, rank)
 
-        def report(_: Child, status: int | None) -> None:
-            self._supervisor.send(LinkProbed(self._node, link, status == 0))
+        def report(child: Child, status: int | None) -> None:
+            was_killed = child.was_frozen if status is None else gave_no_answer(status)  # a bad link stalls it
+            self._supervisor.send(LinkProbed(self._node, link, status == 0, was_killed))
 
         self._adopt(Child("nightrun-probe", run, _LINK_SECONDS), report)
 

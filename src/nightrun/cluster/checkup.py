@@ -23,6 +23,7 @@ class Checkup:
         self._passed: list[str] = []
         self._failed: list[str] = []
         self._devices: list[str] = []
+        self._is_verdict = False
         self._tries: Counter[str] = Counter()
 
     def tries_again(self, probe: NodeProbe, status: int | None) -> bool:
@@ -47,7 +48,9 @@ class Checkup:
             self._failed.append(f"{probe.name}: it was killed, {TRIES} times")
         else:
             self._failed.append(f"{probe.name}: {lines[-1][:300] if lines else f'exit status {status}'}")
+        self._is_verdict |= status != 0 and not gave_no_answer(status)
         self._waiting -= 1
         if self._waiting:
             return None
-        return Probed(self._node, tuple(sorted(self._passed)), tuple(sorted(self._failed)), tuple(self._devices))
+        passed, failed = tuple(sorted(self._passed)), tuple(sorted(self._failed))
+        return Probed(self._node, passed, failed, tuple(self._devices), self._is_verdict or not failed)

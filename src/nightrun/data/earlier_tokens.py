@@ -27,8 +27,7 @@ def tokens_of_format_1(
     prepare: Callable[[SourceConfig], PreparedSource],
 ) -> PreparedSource:
     """The tokens with that digest if they can be had, and otherwise what `prepare` makes of the source."""
-    # That format read all the splits of a dataset's folder.
-    selections = (source, source.model_copy(update={"path": [*map(_with_all_splits, source.paths)]}))
+    selections = _selections(source)
     for selection in selections:
         with suppress(InputError):
             if (cached := _in_cache(selection, tokenizer, config)) and cached.digest == digest:
@@ -43,6 +42,17 @@ def tokens_of_format_1(
         raise InputError(
             f"{error} If the files are as they were when the run began, leave them, and see Upgrading in CHANGELOG.md."
         ) from error
+
+
+def digest_in_cache(source: SourceConfig, tokenizer: Tokenizer, config: DataConfig) -> str | None:
+    """The digest of the tokens that format 1 made of these very files, if the cache still holds them."""
+    entries = (_in_cache(selection, tokenizer, config) for selection in reversed(_selections(source)))
+    return next((entry.digest for entry in entries if entry), None)
+
+
+def _selections(source: SourceConfig) -> tuple[SourceConfig, SourceConfig]:
+    """That format read all the splits of a dataset's folder."""
+    return source, source.model_copy(update={"path": [*map(_with_all_splits, source.paths)]})
 
 
 def _with_all_splits(path: str) -> str:

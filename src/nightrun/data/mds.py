@@ -5,13 +5,10 @@ decoded, and pickles and images never are.
 """
 
 import json
-import mmap
-import os
-from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,53 +56,6 @@ class TokenSpans(NamedTuple):
     dtype: np.dtype
     starts: Numbers  # in bytes
     lengths: Numbers  # in tokens
-
-
-class Layout:
-    """Reads any stretch of a shard's tokens from its file."""
-
-    def __init__(self, spans: TokenSpans) -> None:
-        self.dtype, self.tokens = spans.dtype, int(spans.lengths.sum())
-        self._unsigned = np.dtype(f"<u{self.dtype.itemsize}")  # in which a negative id is at least `id_limit`
-        self.id_limit = int(np.iinfo(self.dtype).max) + 1
-        self._even = np.ptp(spans.lengths) == 0 and len(np.unique(np.diff(spans.starts))) == 1 and self.tokens
-        # Samples of one length are the rule, and need no table.
-        self._starts = spans.starts[:2].tolist() if self._even else spans.starts.data
-        self._firsts = [0, int(spans.lengths[0])] if self._even else np.append(0, np.cumsum(spans.lengths)).data
-
-    def read(self, descriptor: int, offset: int, count: int) -> NDArray[np.unsignedinteger[Any]]:
-        starts, firsts, width = self._starts, self._firsts, self.dtype.itemsize
-        content, size = b"", count * width
-        while count:
-            if self._even:
-                sample, skipped = divmod(offset, firsts[1])
-                start, length = starts[0] + sample * (starts[1] - starts[0]), firsts[1]
-            else:
-                sample = bisect_right(firsts, offset) - 1
-                start, skipped, length = starts[sample], offset - firsts[sample], firsts[sample + 1] - firsts[sample]
-            taken = min(count, length - skipped)
-            content += os.pread(descriptor, taken * width, start + skipped * width)
-            offset, count = offset + taken, count - taken
-        if len(content) != size:
-            raise Damaged("it is cut short")
-        return np.frombuffer(content, self._unsigned)
-
-
-def layout_of(file: BinaryIO, size: int, column: Column) -> Layout:
-    """From the table of offsets if that is enough: the samples' own headers lie all over the file."""
-    head = file.read(4)
-    offsets = sample_offsets(head + file.read(min(size, offsets_end(int.from_bytes(head, "little")))), size)
-    lengths = lengths_by_size(np.diff(offsets), column) if len(column.sizes) == 1 else None
-    if lengths is None or not _is_flat(file, int(offsets[0]), column):
-        return Layout(token_spans(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), column))
-    dtype = np.dtype(column.encoding.partition(":")[2] or "int64").newbyteorder("<")
-    return Layout(TokenSpans(dtype, offsets[1:] - lengths * dtype.itemsize, lengths))
-
-
-def _is_flat(file: BinaryIO, sample_start: int, column: Column) -> bool:
-    """A tokenizer returns an array of one row, whose longer header would pass for tokens of two bytes."""
-    shape = os.pread(file.fileno(), 1, sample_start + 4)
-    return column.encoding == "bytes" or int.from_bytes(shape) >> 2 == 1
 
 
 def lists_shards(index: Any) -> bool:

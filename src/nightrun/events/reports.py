@@ -43,6 +43,7 @@ class Progress:
     polls: int = 0  # goes up while it waits
     frozen: bool = False  # stopped by a signal
     took: dict[Phase, float] = field(default_factory=dict)  # seconds, for phases that ended since the last beat
+    idle_seconds: float = 0.0  # for which it has used no core and done no I/O
 
 
 @dataclass(frozen=True)
@@ -152,12 +153,14 @@ class Probed(NodeEvent):
     passed: tuple[str, ...] = ()
     failed: tuple[str, ...] = ()  # each is "probe: what it found"
     devices: tuple[str, ...] = ()  # GPU UUIDs
+    is_verdict: bool = True  # false if every probe that failed only stalled or was killed
 
 
 @dataclass(frozen=True)
 class LinkProbed(NodeEvent):
     link: str
     ok: bool
+    was_killed: bool = False  # or stopped by a signal, which says nothing of the link
 
 
 @dataclass(frozen=True)
@@ -189,6 +192,15 @@ class DataWait(WorkerEvent):
     location: str
     seconds: float
     trouble: str = ""  # why the last try failed
+
+
+@dataclass(frozen=True)
+class ShardDamaged(WorkerEvent):
+    """A file of the cache is damaged or gone. The worker fetches it again, or else waits for the supervisor."""
+
+    location: str
+    problem: str
+    is_fetched: bool
 
 
 @dataclass(frozen=True)

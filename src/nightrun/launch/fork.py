@@ -25,6 +25,7 @@ from nightrun.launch.changes import (
     refuse_idle_changes,
     refuse_other_run,
 )
+from nightrun.launch.lost_record import whole_record
 from nightrun.launch.preflight import prepare_job
 from nightrun.launch.remix import meeting_epochs
 from nightrun.launch.train import as_config, train_on
@@ -40,7 +41,7 @@ from nightrun.supervisor.recorder import add_to_logbook
 def fork(run: RunDir, folder: Path, step: int, overrides: Sequence[str] = ()) -> Status:
     if problem := problem_with_run_dir(str(folder)):
         raise InputError(f"The fork's {problem}")
-    record, new = run.read_trained_record(), RunDir(folder)
+    record, new = whole_record(run), RunDir(folder)
     if os.path.lexists(new.path) and (not new.path.is_dir() or any(new.path.iterdir())):
         resume = f" To resume a fork, run `nightrun train {folder}`." if RunDir.holds_run(new.path) else ""
         raise InputError(f"{folder} already exists. Give the fork a new folder.{resume}")

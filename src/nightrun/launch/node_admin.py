@@ -109,7 +109,7 @@ def _remembered_state(run: RunDir) -> State:
 
 def _probe_seconds(config: Config) -> float:
     longest = max([_BUILT_IN_PROBE_SECONDS, *(probe.timeout.value for probe in config.cluster.probes)])
-    return deadlines.NODE_START + longest
+    return deadlines.NODE_START + 3 * longest  # one that stalls is tried three times
 
 
 def _request(run: RunDir, verb: str, names: Sequence[str]) -> Status:

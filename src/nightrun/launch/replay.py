@@ -15,6 +15,7 @@ from nightrun.data.cache_claims import claiming
 from nightrun.errors import InputError
 from nightrun.launch.branch import copy_checkpoint, in_folder_of, with_past_on_record
 from nightrun.launch.changes import digests_of, refuse_other_run
+from nightrun.launch.lost_record import whole_record
 from nightrun.launch.preflight import prepare_job
 from nightrun.launch.train import raise_unless_finished, run_job
 from nightrun.report.progress import display_for
@@ -51,7 +52,7 @@ def _lines(run: RunDir, first: int, last: int) -> dict[int, dict[str, Any]]:
 
 @claiming()
 def replay(run: RunDir, first: int, last: int, *, workers: int | None = None, progress: bool = True) -> Replay:
-    record = run.read_trained_record()
+    record = whole_record(run)
     recorded = {
         step: line for step, line in _lines(run, first, last).items() if record.course.holds(step, line["lineage"])
     }

@@ -22,6 +22,7 @@ from nightrun.config.resume import FINGERPRINTED
 from nightrun.config.secret import WITH_SECRETS
 from nightrun.course import Amendment, Course
 from nightrun.data.cache_claims import claim_for, claiming
+from nightrun.data.remaking import Remaker
 from nightrun.data.stored import cache_warnings
 from nightrun.errors import InputError, RunFailed, RunStopped
 from nightrun.events.actions import Entry
@@ -32,6 +33,7 @@ from nightrun.launch.changes import (
     refuse_idle_changes,
     refuse_other_run,
 )
+from nightrun.launch.lost_record import mend_record
 from nightrun.launch.placement import attend, errand_of, hand_over, last_words, submit_once
 from nightrun.launch.preflight import Job, prepare_job, starting_model_of
 from nightrun.launch.remix import resumed_course
@@ -147,6 +149,8 @@ def submit(config: Config, display: Display) -> JobState | None:
 def _files_of_job(config: Config, run: RunDir, display: Display) -> dict[Path, str] | None:
     """None if the run has finished under this config: nodes are not queued for only to say so."""
     plan_monitoring(config, run, display.say)  # it keeps the URLs that the job's config has only stand-ins for
+    if not is_live(run):
+        mend_record(run, display.entry)
     record = run.read_trained_record() if RunDir.holds_run(run.path) else None
     copy = find_copy(run, record) if record else None
     config = _apart_from_original(config, run, copy, display)
@@ -207,6 +211,7 @@ def _train(config: Config, run: RunDir, scheduler: Scheduler, display: Display) 
     if is_live(run):
         with _writing_to(run), exclusive(run):  # waits a moment for a supervisor that is just dying
             pass
+    mend_record(run, display.entry)
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # `nightrun stop` sends it a signal
             stack.enter_context(presence.announced(run, presence.Role.STARTER))
@@ -304,7 +309,8 @@ def run_job(
         assignment = Assignment(
             run, record, for_workers, WORKER_ENTRY, work, last.state == "failed", uploader, scheduler, libraries(config)
         )
-        outcome.status = supervise(assignment, display)
+        remaker = Remaker(config.data, job.tokenizer, job.corpus, of_format_1=record.first_format == 1)
+        outcome.status = supervise(replace(assignment, remake=remaker.remake), display)
         return outcome.status
 
 

@@ -13,6 +13,7 @@ from nightrun.policy.nodes import cordon, readmit
 from nightrun.policy.state import Link, Turn
 
 _ALL_PAIRS_UP_TO = 8
+_AGAIN, _TRIES = "+", 3  # the name of a link's test gets this mark each time that it is killed and starts again
 _GRACE = 0.5  # a broken group nearly always means a death, whose report is on its way
 
 
@@ -58,7 +59,14 @@ def on_group_broken(turn: Turn, event: GroupBroken) -> None:
 
 
 def on_link_probed(turn: Turn, event: LinkProbed) -> None:
-    if link := turn.state.links.get(event.link):
+    state = turn.state
+    if not (link := state.links.get(event.link)):
+        return
+    if event.was_killed and event.link.count(_AGAIN) + 1 < _TRIES and _both_up(turn, link):
+        others = {name: each for name, each in state.links.items() if name != event.link}
+        state.links = others | {event.link + _AGAIN: Link(link.nodes, state.clock, for_node=link.for_node)}
+        turn.act(ProbeLink(event.link + _AGAIN, link.nodes, reason="its last test was killed"))
+    else:
         result = replace(link, passed=link.passed | {event.node}) if event.ok else replace(link, failed=True)
         turn.state.links = {**turn.state.links, event.link: result}
 

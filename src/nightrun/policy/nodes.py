@@ -125,6 +125,12 @@ def on_probed(turn: Turn, event: Probed) -> None:
     node = state.nodes[name]
     if node.health != "probing":
         return
+    if not event.is_verdict and _is_only_hope(turn, name):
+        turn.set_node(name, findings=event.failed, probes=node.probes + 1)
+        cause = f"a probe of {name} gave no answer ({'; '.join(event.failed)})"
+        note(turn, "probe", name, cause, "went on with the node, as the run cannot do without it")
+        readmit(turn, name)
+        return
     failed = event.failed or _known_bad_devices(turn, name, event.devices)
     health = "failed" if failed else "linking" if node.cordon and node.cordon.network else "passed"
     turn.set_node(name, health=health, findings=failed, devices=event.devices, probes=node.probes + 1)
@@ -132,6 +138,11 @@ def on_probed(turn: Turn, event: Probed) -> None:
         _fail_probes(turn, name, f"{name} failed its probes ({'; '.join(failed)})")
     elif health == "passed":
         readmit(turn, name)
+
+
+def _is_only_hope(turn: Turn, name: str) -> bool:
+    """Whether the run would give up, or could only wait, if this node failed its probes."""
+    return turn.is_last_node(name) or (not turn.has_room() and _may_return(turn) == [name])
 
 
 def _known_bad_devices(turn: Turn, name: str, devices: tuple[str, ...]) -> tuple[str, ...]:

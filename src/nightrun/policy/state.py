@@ -67,6 +67,7 @@ class Worker:
     alive_at: float = 0.0
     frozen: bool = False
     frozen_at: float = 0.0
+    idle_seconds: float = 0.0
     share: float = 1.0
     slow_since: float | None = None
     slow_steps: int = 0

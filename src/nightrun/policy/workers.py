@@ -44,6 +44,7 @@ def on_beat(turn: Turn, event: Beat) -> None:
             moves=progress.moves,
             polls=progress.polls,
             frozen=progress.frozen,
+            idle_seconds=progress.idle_seconds,
             frozen_at=worker.frozen_at if worker.frozen else state.clock,
             moved_at=state.clock if moved else worker.moved_at,
             alive_at=state.clock if moved or progress.polls != worker.polls else worker.alive_at,
@@ -80,6 +81,9 @@ def check_worker_deadlines(turn: Turn) -> None:
         quiet = heard_at - worker.alive_at
         stays_frozen = worker.frozen and heard_at - worker.frozen_at > deadlines.SHORTEST
         deadline = deadlines.SHORTEST if stays_frozen else allowed[worker.phase]
+        if worker.idle_seconds:
+            idle_for = deadlines.idle_deadline(state.durations, worker.phase, state.failures)
+            deadline = min(deadline, idle_for) if worker.idle_seconds > idle_for else deadline
         if quiet <= deadline and worker.phase is Phase.SAVE:
             quiet, deadline = heard_at - worker.moved_at, max(deadline, deadlines.STUCK_WRITE)
         if quiet > deadline:
@@ -102,6 +106,8 @@ def _hung(turn: Turn, name: str, quiet: float, deadline: float) -> None:
     evidence = [f"the deadline for that phase is {deadline:.1f} s", f"its stack was asked for in logs/{name}.log"]
     if worker.frozen:
         evidence[0] = "the process was stopped by a signal"
+    elif worker.idle_seconds:
+        evidence.append(f"it used no core and did no I/O for {worker.idle_seconds:.0f} s")
     note(
         turn, "hang", worker.node, cause, "killed it and probed the node",
         diagnosis="unknown", evidence=tuple(evidence), interrupts=member,

@@ -2,14 +2,28 @@
 
 import os
 import shutil
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from nightrun.files import sync, write_atomically
 from nightrun.rundir.layout import RunDir
 
+T = TypeVar("T")
 Stamp = tuple[int, int, int] | None
+
+_PAUSES = (0.15, 0.25, 0.5, 0.6)  # well within the shortest deadline for a hang
+
+
+def once_put_back(read: Callable[[], T]) -> T:
+    """For a worker that reads one of these files. If that fails, the supervisor is about to put it back."""
+    for pause in _PAUSES:
+        with suppress(Exception):
+            return read()
+        time.sleep(pause)
+    return read()
 
 
 def stamp_of(file: Path) -> Stamp:
@@ -36,7 +50,13 @@ class KeptFiles:
         self._open: dict[Path, BinaryIO] = {}
         self._stamps: dict[Path, Stamp] = {}
         self._fired: set[Path] = set()
-        for file in (run.config, run.suite, *_files_in(run.tokenizer)):
+        for file in (
+            run.config,
+            run.suite,
+            run.path / "origin.json",
+            run.path / "choices.json",
+            *_files_in(run.tokenizer),
+        ):
             with suppress(OSError):
                 self._stamps[file] = stamp_of(file)
                 self._contents[file] = file.read_bytes(), not file.stat().st_mode & 0o077

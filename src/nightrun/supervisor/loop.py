@@ -24,6 +24,7 @@ from nightrun.rundir.requests import take_requests
 from nightrun.supervisor.keeper import Keeper
 from nightrun.supervisor.memory_file import read_memory
 from nightrun.supervisor.recorder import Recorder
+from nightrun.supervisor.repairs import Remake, Repairs
 from nightrun.supervisor.signals import StopSignals, stop_signals
 from nightrun.supervisor.switchboard import Switchboard
 from nightrun.supervisor.uploader import Uploader
@@ -51,6 +52,7 @@ class Assignment:
     uploader: Uploader | None = None
     scheduler: Scheduler | None = None  # the command's, if it has one
     libraries: tuple[str, ...] = ()  # imported with the entry's module, before any worker is forked
+    remake: Remake | None = None  # makes a damaged entry of the token cache again
 
 
 def policy_state(config: Config, memory: Memory, *, step: int = 0, saved_step: int = 0) -> State:
@@ -76,7 +78,9 @@ def supervise(assignment: Assignment, watcher: Watcher, kind: "type[Supervisor] 
             closing(scheduler.backend(plan_nodes(config), preload, run.logs)) as backend,
         ):
             supervisor = kind(assignment, recorder, keeper, switchboard, backend, watcher)
-            end = supervisor.run(signals)
+            with closing(supervisor.repairs):
+                end = supervisor.run(signals)
+        supervisor.take_repairs()
         recorder.keep_memory(supervisor.state)
         return recorder.publish(supervisor.state, end.state, end.reason)
 
@@ -100,13 +104,14 @@ class Supervisor:
         self._end: actions.End | None = None
         self._status_at = 0.0
         self._cordoned: set[str] = set()  # as the backend knows them
-        memory = read_memory(assignment.run)
+        memory = read_memory(assignment.run, lambda entry: recorder.log(replace(entry, step=recorder.tally.step)))
         if assignment.fresh_budget:
             memory = replace(memory, failures=0, crashes=())
         course, tally = assignment.record.course, recorder.tally
         voided = (each.step for each in course.amendments[tally.lineage :] if each.kind != "redo")
         step, saved_step = min([tally.step, *voided]), keeper.saved_step(course)
         self.state = policy_state(assignment.config, memory, step=step, saved_step=saved_step)
+        self.repairs = Repairs(assignment.run, assignment.remake)
 
     def run(self, signals: StopSignals) -> actions.End:
         ticked_at = time.monotonic()
@@ -150,10 +155,19 @@ class Supervisor:
             self._status_at = 0.0
         for entry in self._assignment.uploader.news() if self._assignment.uploader else ():
             self._recorder.log(entry)
+        self.take_repairs()
         self._decide(reports.Tick(seconds))
         self._admit_members()
         self._pass_on_cordons()
         self._recorder.keep_memory(self.state)
+
+    def take_repairs(self) -> None:
+        self.repairs.mend_record(lambda: self._recorder.update_record(self._recorder.record))
+        for news in self.repairs.news(self.state.step):
+            if isinstance(news, actions.Entry):
+                self._recorder.log(news)
+            else:
+                self._decide(news)
 
     def _hear(self, node: str, message: object) -> None:
         match message:
@@ -177,6 +191,8 @@ class Supervisor:
                 recorder.step(event, first_time=event.record.step > self.state.high_water)
             case reports.Found() if event.lineage == recorder.record.course.lineage:
                 self._intervene(event.finding)
+            case reports.ShardDamaged():
+                self.repairs.take_bad_shard(event.location, event.problem, is_fetched=event.is_fetched)
             case reports.Validated():
                 recorder.validated(event)
             case reports.Evaluated():

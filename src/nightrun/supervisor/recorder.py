@@ -153,8 +153,9 @@ class Recorder:
         return self._record_is_written
 
     def keep_memory(self, state: State) -> None:
-        failed = self._memory_write and self._memory_write.done() and self._memory_write.exception()
-        if (now := gist(state)) != self._gist or failed:
+        write = self._memory_write
+        is_lost = write and write.done() and (write.exception() or not os.path.exists(self.run.watchdog))
+        if (now := gist(state)) != self._gist or is_lost:
             if self._memory_write:
                 self._memory_write.cancel()  # if it has not begun, it is out of date
             self._gist = now

@@ -25,6 +25,7 @@ from nightrun.evals.suite import PROMPTS, Suite
 from nightrun.events.reports import EvalFailed, Evaluated, Phase, Validated
 from nightrun.inference.tuning.blueprint import Trainable, predictor_of
 from nightrun.rundir import RunDir
+from nightrun.rundir.kept_files import once_put_back
 from nightrun.training.interruption import StopWanted
 from nightrun.training.passes import Passes
 from nightrun.training.validation import Validation, held_out_samples, validation_set_samples
@@ -55,17 +56,17 @@ class Evaluator:
 
     @cached_property
     def _suite(self) -> Suite:
-        return read_suite(self._run.suite)
+        return once_put_back(partial(read_suite, self._run.suite))
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self._run.tokenizer), as_written=True)
+        return once_put_back(partial(load_tokenizer, str(self._run.tokenizer), as_written=True))
 
     def agree_on_schedule(self, passes: Passes) -> Schedule:
         cost = 0
         if self.has_suite:
             with suppress(Exception):  # the first evaluation reports it
-                cost = read_cost(self._run.suite)
+                cost = once_put_back(partial(read_cost, self._run.suite))
             cost = max(row[0] for row in passes.group.gather([cost]))
         cost += sum(validation_set_samples(passes).values()) * chosen(self._config.data.seq_len)
         schedule = schedule_for(self._config, cost, held_out_samples(passes))

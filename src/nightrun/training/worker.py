@@ -16,7 +16,7 @@ from nightrun.data import Corpus
 from nightrun.data.shard_reader import ShardReader
 from nightrun.errors import NightrunError
 from nightrun.events.actions import Evaluate, Regroup
-from nightrun.events.reports import Fatal, GroupBroken, OutOfMemory, Phase, Ready
+from nightrun.events.reports import Fatal, GroupBroken, OutOfMemory, Phase, Ready, ShardDamaged
 from nightrun.rundir import RunDir
 from nightrun.training import numerics
 from nightrun.training.custody import Custody, WholeCustody
@@ -42,6 +42,7 @@ def main(post: Post) -> None:
     corpus, replay_until = Corpus.model_validate(seat.welcome.job["corpus"]), seat.welcome.job["replay_until"]
     reader, clock = ShardReader(config.data), PaceClock()
     reader.errands.wait = partial(wait_for_storage, post, clock)
+    reader.errands.report = lambda bad: post.send(ShardDamaged(seat.name, *bad))
     custody: Custody
     if config.train.sharding == "none":
         custody = WholeCustody(config, post, store, saboteur, device)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nightrun import storage
-from nightrun.data.shards import CHAT_FORMAT, INDEX, TOKENIZER, load_if_intact
+from nightrun.data.shards import CHAT_FORMAT, INDEX, SUMS, TOKENIZER, load_if_intact
 from nightrun.errors import InputError
 from nightrun.files import sync, write_atomically
 
@@ -66,6 +66,7 @@ class Destination:
         """Takes the files of `draft` in place of those that an earlier call left."""
         shards = sorted(path.name for path in draft.iterdir() if _SHARD.fullmatch(path.name))
         names = [*shards, *(f"{TOKENIZER}/{path.name}" for path in (draft / TOKENIZER).iterdir())]
+        names += [] if self.is_remote else [SUMS]  # a shard that is fetched is checked whole
         done, total = 0, sum((draft / name).stat().st_size for name in names)
         surplus = set(filter(_SHARD.fullmatch, self._names())).difference(shards)
         for name in (INDEX, *surplus):
