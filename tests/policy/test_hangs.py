@@ -1,10 +1,10 @@
 """Workers that are alive and get nowhere, workers that only seem so, and the deadlines that tell them apart."""
 
 import pytest
-from policy_scenes import only, record, running
+from policy_scenes import only, record, running, starting
 
 from nightrun.events.actions import Kill, Probe, Regroup, StopNode
-from nightrun.events.reports import Finished, Phase, StepDone, Tick
+from nightrun.events.reports import Beat, Finished, Phase, Progress, StepDone, Tick
 from nightrun.policy import deadlines
 
 
@@ -105,3 +105,27 @@ def test_each_try_to_form_a_group_gets_longer():
     assert deadlines.stall_deadline(durations, joining=False, failures=3) == 5
     tries = [deadlines.stall_deadline(durations, joining=True, failures=count) for count in (0, 1, 2, 3, 99)]
     assert tries == [10, 10, 20, 40, 160]
+
+
+@pytest.mark.parametrize(
+    ("phase", "is_idle", "failures", "found_after"),
+    [
+        (Phase.COMPUTE, True, 0, 10),
+        (Phase.COMPUTE, True, 2, 40),
+        (Phase.WARMUP, True, 0, 60),
+        (Phase.COMPUTE, False, 0, None),
+        (Phase.WARMUP, False, 0, None),
+        (Phase.STORAGE, True, 0, None),
+    ],
+)
+def test_a_lone_workers_hang_in_its_first_step_is_found_from_its_lack_of_work(phase, is_idle, failures, found_after):
+    run = starting(nodes="a")
+    run.settle()
+    run.joins("start")
+    run.state.failures = failures
+
+    def is_killed_at(seconds):
+        progress = Progress(run.id("a"), 1, phase, 1, idle_seconds=seconds * is_idle)
+        return only(Kill, run.after(Beat("a", (progress,)), Tick(0.5)))
+
+    assert next((half // 2 for half in range(400) if is_killed_at(half / 2)), None) == found_after

@@ -4,7 +4,7 @@ import pytest
 from policy_scenes import only, running
 
 from nightrun.events.actions import ProbeLink, Regroup
-from nightrun.events.reports import GroupBroken, NodeDown, NodeRequest, Phase
+from nightrun.events.reports import GroupBroken, LinkProbed, NodeDown, NodeRequest, Phase
 
 
 def broken(run):
@@ -79,3 +79,14 @@ def test_a_node_returns_only_when_its_links_pass():
 def test_a_large_cluster_probes_two_links_a_node():
     run = running(nodes=[f"n{index}" for index in range(64)])
     assert len({frozenset(probe.nodes) for probe in only(ProbeLink, broken(run))}) == 128
+
+
+@pytest.mark.parametrize(("kills", "cordoned"), [(1, []), (2, []), (3, ["b"])])
+def test_a_link_whose_test_is_killed_is_tested_again(kills, cordoned):
+    run = running(nodes="ab")
+    actions = broken(run)
+    for _ in range(kills):
+        (probe,) = only(ProbeLink, actions)
+        actions = run.after(LinkProbed("a", probe.link, False, was_killed=True), LinkProbed("b", probe.link, False))
+    run.settle()
+    assert run.cordoned == cordoned

@@ -21,6 +21,7 @@ def zero(file):
         opened.write(bytes(file.stat().st_size))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_loss_of_its_shards_files_and_helpers(new_run, undisturbed, tmp_path):
     cache, probed = tmp_path / "cache", tmp_path / "probed"
     run = new_run(
@@ -55,9 +56,7 @@ def test_a_run_outlives_the_loss_of_its_shards_files_and_helpers(new_run, undist
 
 
 @pytest.mark.slow
-def test_tokens_that_cannot_be_made_again_end_the_run_saved_and_damaged_records_do_not_keep_it_from_going_on(
-    new_run, undisturbed, story, tmp_path
-):
+def test_changed_text_ends_the_run_saved_and_it_goes_on_without_its_records(new_run, undisturbed, story, tmp_path):
     text = Path(shutil.copy(story, tmp_path))
     data = {"cache_dir": str(tmp_path / "cache"), "sources": {"story": str(text)}}
     run = new_run(**LONG, data=data, cluster={"workers": 2}, faults=[{"kind": "hang", "step": 300}]).start()

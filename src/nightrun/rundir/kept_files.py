@@ -50,13 +50,8 @@ class KeptFiles:
         self._open: dict[Path, BinaryIO] = {}
         self._stamps: dict[Path, Stamp] = {}
         self._fired: set[Path] = set()
-        for file in (
-            run.config,
-            run.suite,
-            run.path / "origin.json",
-            run.path / "choices.json",
-            *_files_in(run.tokenizer),
-        ):
+        notes = [run.path / name for name in ("origin.json", "choices.json")]
+        for file in (run.config, run.suite, *notes, *_files_in(run.tokenizer)):
             with suppress(OSError):
                 self._stamps[file] = stamp_of(file)
                 self._contents[file] = file.read_bytes(), not file.stat().st_mode & 0o077

@@ -227,7 +227,7 @@ class RunDir:
     @staticmethod
     def sound_record(file: Path) -> RunRecord | None:
         """What `record` or `record_copy` holds, unless it is damaged or gone."""
-        with suppress(*_DAMAGE):
+        with suppress(InputError, *_DAMAGE):
             return _read_record(file)
         return None
 

@@ -1,5 +1,6 @@
 """Charges each lost second to one logbook line. A line that stopped training waits for the step that shows its cost."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -81,7 +82,7 @@ class LogbookWriter:
         if is_fresh and not is_closed:
             self.settle()
         if line["kind"] == "storage_wait":
-            self._wait = _recovered(line), line["time"]
+            self._wait = _recovered(line), math.inf
         if is_closed or halts or self._held or line["kind"] == "gave_up":
             self._held_at = self._held_at if self._held else time.monotonic()
             self._held.append((line, is_closed or halts))
@@ -93,6 +94,11 @@ class LogbookWriter:
         """The supervisor has not run for so long, which may or may not have held up the workers."""
         cause = f"the supervisor or its whole machine stood still for {seconds:.0f} s"
         self._wait = logbook_line(Entry(self._tally.step, "stalled", None, cause, "went on"), seconds), time.time()
+
+    def waits_for_shard(self, location: str) -> None:
+        """A worker waits while a shard is made or fetched again, which may or may not delay its step."""
+        cause = f"training stood still until {location} could be read again"
+        self._wait = logbook_line(Entry(self._tally.step, "recovered", None, cause, "went on")), time.time()
 
     def stepped(self) -> None:
         """The account has been given a step that was just computed."""

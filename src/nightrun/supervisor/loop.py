@@ -192,6 +192,7 @@ class Supervisor:
             case reports.Found() if event.lineage == recorder.record.course.lineage:
                 self._intervene(event.finding)
             case reports.ShardDamaged():
+                recorder.waits_for_shard(event.location)
                 self.repairs.take_bad_shard(event.location, event.problem, is_fetched=event.is_fetched)
             case reports.Validated():
                 recorder.validated(event)

@@ -120,6 +120,9 @@ class Recorder:
         self._logbook_writer.add(logbook_line(entry, seconds_ago), halts=halts, is_fresh=not seconds_ago)
         self._publish_at = 0.0 if halts else self._publish_at  # only the status keeps a line that is held
 
+    def waits_for_shard(self, location: str) -> None:
+        self._logbook_writer.waits_for_shard(location)
+
     def _append_to_logbook(self, line: dict[str, Any]) -> None:
         self._logbook.append(line)
         self._reserve.write(self._logbook.write_waiting)
