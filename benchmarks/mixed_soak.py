@@ -19,11 +19,12 @@ from benchmarks.frame import Failure, check, option_parser, positive, print_tabl
 from benchmarks.job import PATIENCE, adopt_orphans, send
 from benchmarks.nightrun_job import COMMAND
 from benchmarks.outside_faults import WEIGHTS, OutsideFaults, our_processes
-from benchmarks.workload import Shape, write_text
+from benchmarks.workload import Shape
 
 SHAPE = Shape(width=54, layers=1, heads=3, length=16, batch=8)
-STEPS, JUNK = 600, range(301, 341)  # the guard goes back from the junk, in the undisturbed run too
+STEPS, JUNK = 600, range(301, 361)  # the guard goes back from the junk, in the undisturbed run too
 WORKERS, SPARES = 3, 2
+_PHRASES = ("the keeper wakes", "a slow river", "counts every star", "follows the owl", "one moth", "forgets her lamp")
 _OUTSIDE_A_RUN = 26
 _MOMENTS = {"any": 6, "a save": 2, "a rollback": 1}
 _LONGEST_WAIT = 40  # steps that a fault waits for its moment, or for something to strike
@@ -38,11 +39,12 @@ class Planned(NamedTuple):
 
 
 def write_data(folder: Path) -> Path:
-    path = write_text(folder)
-    text, batch = path.read_text("utf-8").encode("ascii", "ignore").decode(), SHAPE.length * SHAPE.batch
-    noise = "".join(random.Random(0).choices("0123456789ABCDEFGHIJ#$%&*+=", k=len(JUNK) * batch))
+    """Text so easy that the junk in it does harm, and so short that the run reads any damage to its shard."""
+    choose, batch, path = random.Random(0), SHAPE.length * SHAPE.batch, folder / "text.txt"
+    text = " ".join(choose.choices(_PHRASES, k=STEPS * batch // 10))
+    noise = "".join(choose.choices("0123456789ABCDEFGHIJ#$%&*+=", k=len(JUNK) * batch))
     start = (JUNK.start - 1) * batch
-    path.write_text(text[:start] + noise + text[start : 2 * STEPS * batch])  # so short that any damage is met
+    path.write_text(text[:start] + noise + text[start:])
     return path
 
 
