@@ -22,12 +22,12 @@ from benchmarks.outside_faults import WEIGHTS, OutsideFaults, our_processes
 from benchmarks.workload import Shape
 
 SHAPE = Shape(width=54, layers=1, heads=3, length=16, batch=8)
-STEPS, JUNK = 600, range(301, 361)  # the guard goes back from the junk, in the undisturbed run too
+STEPS, JUNK = 400, range(201, 261)  # the guard goes back from the junk, in the undisturbed run too
 WORKERS, SPARES = 3, 2
 _PHRASES = ("the keeper wakes", "a slow river", "counts every star", "follows the owl", "one moth", "forgets her lamp")
-_OUTSIDE_A_RUN = 26
+_OUTSIDE_A_RUN = 35
 _MOMENTS = {"any": 6, "a save": 2, "a rollback": 1}
-_LONGEST_WAIT = 40  # steps that a fault waits for its moment, or for something to strike
+_LONGEST_WAIT = 40  # steps that a fault waits for a save
 
 Config = dict[str, Any]
 
@@ -129,7 +129,8 @@ def disturb(run: DetachedRun, planned: list[Planned], seed: str) -> Counter[str]
     while planned and run.is_going():
         for fault in [each for each in planned if each.step <= run.high_water]:
             is_time = run.is_at(fault.moment)
-            if (is_time or run.high_water > fault.step + _LONGEST_WAIT) and faults.strike(fault.kind):
+            is_overdue = fault.moment == "a save" and run.high_water > fault.step + _LONGEST_WAIT
+            if (is_time or is_overdue) and faults.strike(fault.kind):
                 planned.remove(fault)
                 done.update(
                     [fault.kind, *([f"(of these, during {fault.moment})"] * (is_time and fault.moment != "any"))]
