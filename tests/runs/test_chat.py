@@ -69,5 +69,5 @@ def test_a_fine_tune_killed_in_mid_epoch_resumes_on_more_workers_to_the_same_wei
 
     assert killed.weights == calm.wait().weights
     assert calm.metrics[-1]["loss"] < calm.metrics[0]["loss"] / 2
-    assert "dropped 1 example with no target left" in calm.text
+    assert "dropped 1 example as too long" in calm.text
     assert "Assistant:" in load_tokenizer(str(killed.dir.tokenizer)).chat_template
