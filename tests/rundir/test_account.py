@@ -162,6 +162,14 @@ def test_a_finished_run_that_is_made_longer_has_lost_nothing_meanwhile(night):
     assert Account.read(night.run, night.record).figures(15, 15) == night.account.figures(15, 15)
 
 
+@pytest.mark.parametrize("state", ["running", "stopped", "failed"])
+def test_nor_has_it_if_the_first_try_to_make_it_longer_did_no_step(night, state):
+    night.steps(1000).wait(1e6).amend(1000, "config", total_steps=2000).log("config_changed")
+    night.restart("finished", saved=1000, seconds=1).restart(state, saved=1000, seconds=5).steps(5)
+    assert (night.status.seconds_total, night.status.goodput) == (1005, 1)
+    assert Account.read(night.run, night.record).figures(1005, 1005) == night.account.figures(1005, 1005)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_every_lost_second_is_in_the_logbook_and_the_journals_give_the_same_account(night, seed):
     dice, useful = random.Random(seed), [0.0, 1.0]  # the true seconds up to each kept step

@@ -56,7 +56,9 @@ class LogbookWriter:
             return
         since = {line.get("kind") for line in logbook if line["time"] > tally.last_time}
         self._was_killed = last.state == "running" and bool(last.step or last.nodes)
-        self._was_complete = "fork" in since or (last.state == "finished" and "config_changed" in since)
+        # The status may have been lost, or written by a command that ended before its first step.
+        had_finished = last.state == "finished" or self._account.record.course.last_final(saved_step) == tally.step
+        self._was_complete = "fork" in since or (had_finished and "config_changed" in since)
         causes = {"stopped": f"the run was stopped because {last.reason}", "failed": "the run had given up"}
         cause = "the supervisor was killed" if self._was_killed else causes.get(last.state, "the run was interrupted")
         self._resume = logbook_line(Entry(tally.step, "resumed", None, cause, f"resumed from step {saved_step}"))
