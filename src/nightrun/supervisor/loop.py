@@ -19,6 +19,7 @@ from nightrun.policy.memory import Memory, recall
 from nightrun.policy.progress import is_news
 from nightrun.policy.state import Turn
 from nightrun.rundir import RunDir, Status
+from nightrun.rundir.held_folder import HeldFolder
 from nightrun.rundir.layout import RunRecord
 from nightrun.rundir.requests import take_requests
 from nightrun.supervisor.keeper import Keeper
@@ -78,8 +79,8 @@ def supervise(assignment: Assignment, watcher: Watcher, kind: "type[Supervisor] 
             closing(scheduler.backend(plan_nodes(config), preload, run.logs)) as backend,
         ):
             supervisor = kind(assignment, recorder, keeper, switchboard, backend, watcher)
-            with closing(supervisor.repairs):
-                end = supervisor.run(signals)
+            with closing(supervisor.repairs), closing(HeldFolder(run)) as folder:
+                end = supervisor.run(signals, folder)
         supervisor.take_repairs()
         recorder.keep_memory(supervisor.state)
         return recorder.publish(supervisor.state, end.state, end.reason)
@@ -113,7 +114,7 @@ class Supervisor:
         self.state = policy_state(assignment.config, memory, step=step, saved_step=saved_step)
         self.repairs = Repairs(assignment.run, assignment.remake)
 
-    def run(self, signals: StopSignals) -> actions.End:
+    def run(self, signals: StopSignals, folder: HeldFolder) -> actions.End:
         ticked_at = time.monotonic()
         self._tick(0.0)
         while self._end is None:
@@ -124,6 +125,8 @@ class Supervisor:
             if signals.insistent and self._end is None:
                 self._abandon()
             if (now := time.monotonic()) >= ticked_at + TICK_SECONDS:
+                if not self._assignment.record.is_watched:  # a script saves where it likes
+                    folder.check()
                 self._tick(now - ticked_at)
                 ticked_at = now
             if now >= self._status_at and self._end is None:
