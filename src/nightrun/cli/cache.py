@@ -52,7 +52,8 @@ def cache(
             f"An earlier release made {_size(earlier)} of these tokens. A run that it began may need them to resume "
             "or replay, so only `--clean --all` removes them."
         )
-    if not clean and (unused := [entry for entry in entries if not (entry.used_by or entry.is_irreplaceable)]):
+    unused = [entry for entry in entries if not (entry.used_by or entry.is_irreplaceable)]
+    if not clean and any(entry.size for entry in unused):
         print(f"`--clean` would remove {_size(unused)}.")
 
 
