@@ -155,6 +155,14 @@ def test_a_run_that_failed_before_its_first_save_says_so_legibly_in_both_themes(
         page.click("#theme")
 
 
+def test_a_lost_gpu_is_one_incident_of_its_node(written_run, serve, page):
+    run = written_run().steps(1, 20)
+    for kind in ("crash", "cordon", "redo"):
+        run.log(9, kind, node="a")
+    page.goto(serve(run.status(step=20, nodes=[{"name": "a", "cordon": "Xid 79"}])).url)
+    expect(page.locator("#nodes tbody td").nth(3)).to_have_text("1")
+
+
 def test_the_page_follows_a_run_from_before_its_first_step_until_it_and_the_server_are_gone(written_run, serve, page):
     run = written_run()
     page.clock.install()

@@ -37,3 +37,8 @@ def test_a_storm_of_incidents_is_gathered_and_the_ending_brings_the_rest():
     assert last["title"] == "gave up at step 3 of 9"
     assert "It kept crashing." in last["body"] and "In all: 399 crash." in last["body"]
     assert all(len(alert["body"]) < 1000 for alert in alarms.outbox)
+
+
+def test_an_alert_counts_incidents_as_the_status_does():
+    _, titles = told(CHATTY, {0: "config_changed", 1: "crash", 2: "cordon", 3: "redo", 9: "rollback"}, 601)
+    assert titles == [(0, "has news"), (600, "had 2 incidents")]

@@ -11,6 +11,7 @@ from nightrun.report.logbook import one_line
 from nightrun.report.status import how_weights_differ, recent_loss, validation_loss
 from nightrun.report.wording import duration, plural
 from nightrun.rundir import Status
+from nightrun.rundir.incidents import IncidentCount
 
 _MOST_LISTED = 8
 _MOST_WAITING = 20
@@ -37,8 +38,10 @@ class Alarms:
 
     outbox: list[dict[str, str]] = field(default_factory=list)  # title, body and level
     troubles: dict[str, dict[str, Any]] = field(default_factory=dict)  # since, cause, and whether it was told
-    gathered: dict[str, int] = field(default_factory=dict)  # incidents not yet told, by kind
+    gathered: dict[str, int] = field(default_factory=dict)  # lines not yet told, by kind
     listed: list[str] = field(default_factory=list)  # the first of them
+    incidents_begun: int = 0  # by those lines
+    last_incident: Line | None = None  # the line that the next may follow up
     gather_until: float = 0.0
     told_of_finish: str = ""
 
@@ -49,6 +52,9 @@ class Alarms:
         elif kind in _MENDED:
             self.mended(_MENDED[kind], now)
         if rules.incidents and kind != "gave_up":  # the ending tells that
+            count = IncidentCount(self.last_incident)
+            self.incidents_begun += count.add(line)
+            self.last_incident = dict(count.last) if count.last else None
             self.gathered[kind] = self.gathered.get(kind, 0) + 1
             self.listed = [*self.listed, one_line(line)[:_LONGEST_LINE]][:_MOST_LISTED]
 
@@ -70,7 +76,8 @@ class Alarms:
                 self._post(_TROUBLES[name][0], [trouble["cause"][: 2 * _LONGEST_LINE], lasted], "failure", now)
         if self.gathered and now >= self.gather_until:
             self.gather_until = now + rules.gather_for
-            self._post(f"had {plural(sum(self.gathered.values()), 'incident')}", self._incidents(), "warning", now)
+            title = f"had {plural(self.incidents_begun, 'incident')}" if self.incidents_begun else "has news"
+            self._post(title, self._incidents(), "warning", now)
 
     def ended(self, ending: Ending, now: float) -> None:
         status = ending.status
@@ -99,7 +106,7 @@ class Alarms:
         lines, kinds = self.listed, Counter(self.gathered)
         if kinds.total() > len(lines):
             lines.append("In all: " + ", ".join(f"{number} {kind}" for kind, number in kinds.most_common()) + ".")
-        self.listed, self.gathered = [], {}
+        self.listed, self.gathered, self.incidents_begun = [], {}, 0
         return lines
 
     def _post(self, title: str, lines: list[str], level: str, now: float) -> None:

@@ -19,15 +19,15 @@ def _never_counts(line: Mapping[str, Any]) -> bool:
 class IncidentCount:
     """Takes the logbook's lines in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, last: Mapping[str, Any] | None = None) -> None:
         self.total = 0
-        self._last: Mapping[str, Any] | None = None  # of the lines that could count
+        self.last = last  # of the lines that could count
 
     def add(self, line: Mapping[str, Any]) -> bool:
         """Returns whether the line begins an incident."""
         if _never_counts(line):
             return False
-        is_new, self._last = not (self._last and _continues(self._last, line)), line
+        is_new, self.last = not (self.last and _continues(self.last, line)), line
         self.total += is_new
         return is_new
 

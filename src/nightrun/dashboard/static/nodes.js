@@ -21,7 +21,10 @@ function roleOf(node, { workers, spares }) {
 
 function nodeRow(node, { status, logbook }) {
   const [tone, word] = healthOf(node, status.state === "running");
-  const incidents = logbook.lines.filter((entry) => entry.node === node.name && toneOf(entry) === "fault" && entry.kind !== "cordon");
+  const follows = (entry) => entry.kind === "cordon" || (entry.kind === "redo" && !entry.is_incident);
+  const incidents = logbook.lines.filter(
+    (entry) => entry.node === node.name && toneOf(entry) === "fault" && !follows(entry),
+  );
   const last = incidents.at(-1);
   const remark =
     node.cordon || node.findings.join("; ") || (last && `last: ${kindOf(last)} at step ${whole(last.step)}`);
