@@ -204,6 +204,7 @@ def test_prepared_shards_give_the_same_samples_here_and_from_a_bucket(config, wr
 
 def test_the_runs_tokenizer_gets_the_template_even_if_chat_comes_later(config, story, tmp_path):
     run, saved = RunDir(tmp_path / "run"), []
+    run.path.mkdir()
     for given in (config(str(story)), config(pairs(3)), config(pairs(3), chat_template=TEMPLATE)):
         survey(given)[0].furnish(run)
         saved.append(load_tokenizer(str(run.tokenizer)).chat_template)
