@@ -21,6 +21,7 @@ from nightrun.events.actions import Entry
 from nightrun.launch.starter import write_starter
 from nightrun.rundir import RunDir
 from nightrun.rundir.layout import RunRecord
+from nightrun.supervisor.lease import leased
 from nightrun.supervisor.recorder import add_to_logbook
 from nightrun.supervisor.uploader import Uploader
 
@@ -87,7 +88,8 @@ def test_the_bucket_gets_the_record_and_the_logbook_without_it(tmp_path):
     run = RunDir(save_run(tmp_path / "run", random_model()))
     record = RunRecord({"data": {"sources": {"plays": {"path": [url]}}}}, Course((Amendment(0),)))
     add_to_logbook(run, [Entry(1, "crash", None, f"{url} failed", "went on", evidence=(url,))], lambda _: None)
-    with closing(Uploader(run, CheckpointConfig(remote=str(bucket)))) as uploader:
+    config = CheckpointConfig(remote=str(bucket))
+    with leased(str(bucket), print) as lease, closing(Uploader(run, config, lease)) as uploader:
         uploader.offer(CheckpointStore(run.checkpoints).at(7), record, 0)
         assert uploader.finish(60) is None
     texts = [file.read_text() for name in ("latest.json", "logbook.jsonl") for file in bucket.rglob(name)]

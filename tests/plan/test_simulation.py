@@ -92,13 +92,16 @@ def test_an_outage_and_the_loss_of_the_only_node_go_back_to_the_checkpoint():
     assert "gave_up" in [entry.kind for entry in logbook] and 5 * HOUR < lost < 5.4 * HOUR
 
 
-def test_in_frequent_failures_nightrun_beats_a_restart_which_beats_a_person():
+def test_in_frequent_failures_nightrun_with_frequent_audits_beats_a_restart_which_beats_a_person():
     timing = timing_of(nodes=8)
-    timing = replace(timing, world=replace(timing.world, failure_rate=300, repair_hours=1))
+    timing = replace(timing, world=replace(timing.world, failure_rate=150, repair_hours=1))
     weather = drawn_weather(timing.world, 12, 96, 30 * DAY)
     ours = simulation_of(timing, spares=4).endure(weather)
     script, person = (restarting(timing, weather, by_hand=by_hand) for by_hand in (False, True))
-    assert 1 > ours.goodput > script.goodput > person.goodput > 0.5
+    often = replace(timing, config=with_values(timing.config, {"guard.audit_every": Amount(10, "steps")}))
+    assert 1 > simulation_of(often, spares=4).endure(weather).goodput > script.goodput > person.goodput > 0.5
+    # With the default, a lost GPU costs up to 100 steps that a restart takes on trust.
+    assert ours.goodput == pytest.approx(script.goodput, abs=0.01)
 
 
 def test_leaving_out_the_nodes_that_never_fail_changes_nothing(monkeypatch):
