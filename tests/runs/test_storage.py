@@ -46,11 +46,13 @@ def listed(s3):
 def test_outages_and_damage_change_no_bit_and_are_not_taken_for_a_hang(streamed, local, s3):
     s3.damage(".tokens", times=3)
     run = streamed(cluster={"workers": 2}).start().until_step(10)
+    before = len(run.logbook)  # on a busy machine, fetching a damaged shard again can be a wait too
     with s3.outage(".tokens"):
-        run.until(lambda: run.kinds, "the wait to be logged")
+        run.until(lambda: "storage_wait" in run.kinds[before:], "the wait to be logged")
     run.wait()
-    assert run.kinds == ["storage_wait", "recovered"]
-    assert run.logbook[1]["seconds_lost"] == run.status.seconds_lost > 2
+    assert run.kinds[-2:] == ["storage_wait", "recovered"] and set(run.kinds) == {"storage_wait", "recovered"}
+    costs = [entry["seconds_lost"] or 0 for entry in run.logbook]
+    assert costs[-1] > 2 and sum(costs) == pytest.approx(run.status.seconds_lost)
     assert run.weights == local.weights
     assert max(s3.downloads(".tokens").values()) <= 4
 

@@ -72,7 +72,8 @@ def test_a_worker_that_sleeps_spins_or_is_stopped_is_blamed_and_its_stack_saved(
     assert run.kinds == ["hang"] * 3
     assert [entry["cause"][:6] for entry in run.logbook] == ["rank 1", "rank 0", "rank 2"]
     for entry in run.logbook:
-        assert "in _fire" in (run.dir.path / entry["evidence"][-1].split()[-1]).read_text()
+        (log,) = (line.split()[-1] for line in entry["evidence"] if "its stack" in line)
+        assert "in _fire" in (run.dir.path / log).read_text()
 
 
 def test_lost_nodes_are_cordoned_and_a_repaired_one_comes_back(new_run, undisturbed):

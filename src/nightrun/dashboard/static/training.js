@@ -71,7 +71,7 @@ function validationLines({ shown, axis }) {
     tone: seriesTone(run.index + 1 + index),
     thin: true,
   }));
-  return [{ ...total(run), label: "the mix", tone: run.tone }, ...bySource];
+  return [{ ...total(run), label: "overall", tone: run.tone }, ...bySource];
 }
 
 const keyOf = (lines) => [
