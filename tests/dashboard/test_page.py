@@ -53,7 +53,7 @@ def test_a_night_with_a_rollback_is_drawn_and_zooms_to_single_steps(written_run,
     page.goto(served.url)
     expect(page.locator("#verdict")).to_have_text("2 incidents · 43.5s lost · 41 steps redone (abandoned)")
     expect(page.locator("#tiles")).to_contain_text(re.compile(r"MFU40\.0%.*Cost\$12\.50"))
-    expect(page.locator("#validation-key span.clipped")).to_have_text(["the mix", "b", "a"])
+    expect(page.locator("#validation-key span.clipped")).to_have_text(["overall", "b", "a"])
     expect(page.locator("#evals h3")).to_have_text(["Suite average", "piqa"])
     assert drawn(page, "charts.loss") == ["abandoned", "kept", "validation"]
     marked = "() => ['marks', 'arrows', 'gaps'].map((kind) => charts.loss.spec[kind].length)"

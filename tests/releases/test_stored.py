@@ -228,7 +228,12 @@ def test_a_run_replays_and_resumes_to_the_end_of_an_undisturbed_one(release, exp
     earlier_lines = len(Path(run, "metrics.jsonl").read_text().splitlines())
     command("train", run if name in BY_FOLDER else f"{name}.yaml", *settings)
     assert examples.json_lines(Path(run, "metrics.jsonl").read_text())[earlier_lines]["step"] == last + 1
-    assert_ends_as_undisturbed(name, stored)
+    if name == "finished":  # an extension warms its rate up again, so only its first loss is that of the release's
+        lines, wanted = examples.json_lines(Path(run, "metrics.jsonl").read_text()), stored["undisturbed"]["losses"]
+        assert lines[earlier_lines]["loss"] == pytest.approx(wanted[last], abs=LOSS_TOLERANCE)
+        assert lines[-1]["step"] == len(wanted)
+    else:
+        assert_ends_as_undisturbed(name, stored)
     assert new_incidents(name, stored) == ["config_changed"] * (name == "finished")
     assert record_of(run)["config"]["optimizer"]["name"] == optimizer
     assert replay["matches"] or not computes_as_then(name, stored)
