@@ -229,7 +229,6 @@ def test_the_page_is_live_during_a_drill(new_run, page, tmp_path):
             expect(page.locator("#state")).to_have_text("Finished")
             expect(page.locator("#logbook")).to_contain_text("Xid 79")
             expect(page.locator("#verdict")).to_contain_text("2 incidents")
-            until(
-                page, "charts.loss.spec.lines.at(-1).x.length === 60 && charts.validation.spec.lines[0].x.length === 3"
-            )
+            until(page, "charts.loss.spec.lines.find(({ label }) => label === 'kept').x.length === 60")
+            until(page, "charts.validation.spec.lines[0].x.length === 3")
         assert drill.wait(PATIENCE) == 0
