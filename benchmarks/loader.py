@@ -33,7 +33,7 @@ _FIRST_BATCH = "import sys; from benchmarks.loader import first_batch; first_bat
 
 def config_of(folder: Path) -> DataConfig:
     return DataConfig.model_validate(
-        {"sources": {"a": folder}, "seq_len": SEQ_LEN, "cache_dir": folder.with_name("cache")}
+        {"tokenizer": "bytes", "sources": {"a": folder}, "seq_len": SEQ_LEN, "cache_dir": folder.with_name("cache")}
     )
 
 
