@@ -21,7 +21,6 @@ DEFAULT_TEMPLATE = """\
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 
 TEMPLATE_FILE = "chat_template.jinja"
-TOKEN_NAMES = ("bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 TODAY = datetime(2025, 1, 1)  # the same files must give the same tokens on any day
 _HIDDEN = re.compile("[\udc00-\udcff]+")
 _BEYOND_ASCII = re.compile("[^\x00-\x7e\udc00-\udcff]+")
@@ -33,16 +32,6 @@ class TemplateRefusal(InputError):
 
 class Hidden(str):
     """A text that `hide` leaves as it is: the special tokens in it are markup, and the user's are hidden already."""
-
-
-def template_in(settings: Mapping[str, Any]) -> str | None:
-    """That of a tokenizer_config.json, which holds one or a list of named ones."""
-    given = settings.get("chat_template")
-    if isinstance(given, list):
-        given = {each.get("name"): each.get("template") for each in given if isinstance(each, dict)}
-    if isinstance(given, dict):
-        given = given.get("default")
-    return given if isinstance(given, str) and given.strip() else None
 
 
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
