@@ -8,7 +8,7 @@ from harness import nightrun
 from mds_writer import write_columns
 
 from nightrun.config.data import DataConfig, SourceConfig
-from nightrun.data import load_tokenizer, prepare_corpus
+from nightrun.data import load_tokenizer, prepare_corpus, tokenizer_of_run
 from nightrun.data.chat.marks import LAST
 from nightrun.data.chat.showing import show_example
 from nightrun.data.corpus import StoredSource
@@ -339,3 +339,13 @@ def test_init_takes_the_field_that_a_refusal_asks_for(folder, tmp_path):
     with pytest.raises(InputError, match="column roles"):
         write_starter([path], tmp_path / "a.yaml", tokenizer="bytes")
     assert write_starter([path], tmp_path / "a.yaml", tokenizer="bytes", field="tokens").tokens == 1200
+
+
+@pytest.mark.parametrize(("form", "prompt"), [("auto", "When? "), ("chat", "User:\nWhen? \nAssistant:\n")])
+def test_a_model_is_prompted_as_its_pairs_were_trained(form, prompt, folder, tmp_path):
+    path = folder([{"prompt": "When? ", "response": "At six."}], prompt="str", response="str")
+    source = {"path": str(path), "form": form}
+    config = DataConfig(sources={"pairs": source}, seq_len=64, cache_dir=str(tmp_path / "cache"))
+    tokenizer = load_tokenizer("bytes")
+    saved = tokenizer_of_run(config, tokenizer, prepare_corpus(config, tokenizer))
+    assert saved.chat_prompt([{"role": "user", "content": "When? "}]) == list(prompt.encode())

@@ -20,6 +20,12 @@ DEFAULT_TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 
+# Prompts and answers with nothing around them but the end token, as an MDS folder of examples is trained on.
+BARE_TEMPLATE = (
+    "{% for message in messages %}{{ message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '' }}{% endfor %}"
+)
+
 TEMPLATE_FILE = "chat_template.jinja"
 TODAY = datetime(2025, 1, 1)  # the same files must give the same tokens on any day
 _HIDDEN = re.compile("[\udc00-\udcff]+")

@@ -17,16 +17,18 @@ from nightrun.data.chat.encoding import ChatEncoder
 from nightrun.data.chat.files import read_conversations, reading_of
 from nightrun.data.chat.marks import LAST
 from nightrun.data.chat.samples import pack_source
+from nightrun.data.chat_template import BARE_TEMPLATE
 from nightrun.data.content_hash import content_hash
 from nightrun.data.corpus import Corpus, PreparedSource
 from nightrun.data.earlier_tokens import tokens_of_format_1
+from nightrun.data.mds_examples import MdsExamples
 from nightrun.data.preparing.inputs import Inputs
 from nightrun.data.preparing.pipeline import TOKENISING, Pipeline
 from nightrun.data.preparing.recipe import Recipe, digest_of
 from nightrun.data.preparing.report import BadRecords, read_report
 from nightrun.data.reading import Document, find_source, read_documents, reading
 from nightrun.data.shards import FORMAT, SHARD_TOKENS
-from nightrun.data.stored import open_stored
+from nightrun.data.stored import find_stored, open_stored
 from nightrun.data.tokenizer import Ids, Tokenizer, well_formed
 from nightrun.data.tokenizer_files import with_given_template
 from nightrun.errors import InputError
@@ -115,6 +117,11 @@ def has_chat(corpus: Corpus) -> bool:
 def tokenizer_of_run(config: DataConfig, tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
     """With the chat template that the corpus was made with, so that the model is asked as it was taught."""
     tokenizer = with_given_template(tokenizer, config.chat_template)
+    if tokenizer.chat_template is None and corpus.packings:
+        sources = (config.sources[name] for name in corpus.packings)
+        found = (find_stored(each.paths[0], each.field, config.cache_dir, each.form) for each in sources)
+        if all(isinstance(each, MdsExamples) for each in found):  # none of them went through the default template
+            return tokenizer.with_chat_template("".join(map(tokenizer.spelling, tokenizer.start_ids)) + BARE_TEMPLATE)
     return tokenizer.with_chat_template() if has_chat(corpus) else tokenizer
 
 
