@@ -14,8 +14,9 @@ from typing import Any
 
 from benchmarks.frame import check, option_parser, positive, print_table, run_benchmark
 from nightrun.data.eval_tasks import Form, Task, read_tasks
-from nightrun.evals.offline import Hardware, evaluate
+from nightrun.evals.in_context import InContextTasks
 from nightrun.evals.prompts import shuffled
+from nightrun.evals.runner import Hardware, Runner
 from nightrun.evals.suite import Request
 from nightrun.models.loading.sources import Source, read_source
 
@@ -45,11 +46,10 @@ def compare(
 ) -> tuple[float, float, list[str]]:
     theirs = run_harness(options, write_for_harness(task, folder), shots, batch_size)
     began = time.perf_counter()
-    ours = evaluate(
-        source, [Request(task.name, task, shots, range(len(task.rows)))], Hardware.choose("cpu", None, "fp32")
-    )
-    scores, seconds = ours.summary()["tasks"][task.name], time.perf_counter() - began
-    samples = [line["loglikelihoods"] for line in ours.samples()]
+    tasks = InContextTasks([Request(task.name, task, shots, range(len(task.rows)))])
+    ours = tasks.score(Runner(source, Hardware.choose("cpu", None, "fp32")))
+    scores, seconds = ours.tasks[task.name], time.perf_counter() - began
+    samples = [line["loglikelihoods"] for line in ours.samples]
     pairs = zip((samples[number] for number in shuffled(len(samples), 0)), theirs["loglikelihoods"], strict=True)
     error = max(abs(one - other) for pair in pairs for one, other in zip(*pair, strict=True))
     check(error < 2e-3, f"{task.name}: the log-likelihoods differ by {error}")

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from helpers.evaluating import evaluated
 from helpers.one_thread import one_thread  # noqa: F401
 from helpers.task_files import write_rows
 
 from nightrun.data.eval_tasks import read_tasks
 from nightrun.data.tokenizers.loading import load_tokenizer
-from nightrun.evals.offline import Hardware, evaluate
 from nightrun.evals.suite import Request
 from nightrun.models.loading.sources import Source
 from nightrun.models.predictor import DecoderPredictor
@@ -20,6 +20,6 @@ def score(tmp_path):
         if isinstance(model, torch.nn.Module):
             model = Source("model", DecoderPredictor(model), load_tokenizer(str(tokenizer)))
         requests = [Request("task", task, shots, range(len(task.rows)), answer_tokens)]
-        return evaluate(model, requests, Hardware(device, workers, "fp32"))
+        return evaluated(model, requests, device, workers)
 
     return run

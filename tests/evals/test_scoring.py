@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from helpers.evaluating import evaluated
 from helpers.saved_models import random_model, reciting_model
 from helpers.task_files import story_rows
 from tokenizers import Tokenizer, models
@@ -16,7 +17,6 @@ from nightrun.data.tokenizers.loading import load_tokenizer
 from nightrun.errors import InputError
 from nightrun.evals import packs
 from nightrun.evals.metrics import LOGLIKELIHOOD, summarise
-from nightrun.evals.offline import Hardware, evaluate
 from nightrun.evals.prompts import Examples, joined
 from nightrun.evals.suite import Request
 from nightrun.generate.language_model import LanguageModel
@@ -105,7 +105,7 @@ def test_a_token_that_spans_the_join_is_scored_whole_wherever_the_space_is(score
         ("a", ["b", "c"]),
     ]
     rows = [{"query": query, "choices": choices, "gold": 0} for query, choices in spacings]
-    *same, at_the_start = (line["loglikelihoods"] for line in score(model, rows, tokenizer=merging_tokenizer).samples())
+    *same, at_the_start = (line["loglikelihoods"] for line in score(model, rows, tokenizer=merging_tokenizer).samples)
     after = model(torch.tensor([[2, 2, 4]]))[0].log_softmax(1)
     for scores in same:  # both from the same place, so that they can be compared
         assert scores == pytest.approx([after[1, 5].item(), (after[1, 4] + after[2, 2]).item()], abs=1e-4)
@@ -117,7 +117,7 @@ def test_seven_rows_on_any_number_of_workers(score, monkeypatch, form):
     monkeypatch.setitem(packs._PACK_TOKENS, "cpu", 30)
     model = random_model()
     first, *others = (
-        score(model, story_rows(form, 7), workers=count).summary()["tasks"]["task"] for count in (1, 2, 3, 8)
+        score(model, story_rows(form, 7), workers=count).summary["tasks"]["task"] for count in (1, 2, 3, 8)
     )
     assert first["rows"] == 7
     assert all(other == pytest.approx(first) for other in others)
@@ -141,13 +141,13 @@ def test_the_three_accuracies_differ_as_defined(score):
 def test_a_generated_100_does_not_answer_1(score):
     model = reciting_model(list(b": 102\nx"))
     evaluation = score(model, [{"context": "How many:", "answer": answer} for answer in ("1", "102", "10")])
-    assert [(line["answer"], line["right"]) for line in evaluation.answers()] == [
+    assert [(line["answer"], line["right"]) for line in evaluation.answers] == [
         ("102", False),
         ("102", True),
         ("102", False),
     ]
     cloze = score(model, [{"context": "How many:", "continuation": answer} for answer in ("102", "103", "202", "10")])
-    assert cloze.summary()["tasks"]["task"]["acc"] == 0.5
+    assert cloze.summary["tasks"]["task"]["acc"] == 0.5
 
 
 def test_an_empty_choice_after_an_empty_query_is_a_document_that_ends_at_once(score):
@@ -160,7 +160,7 @@ def test_a_model_with_non_finite_weights_gets_no_score(score):
     model = random_model()
     model.transformer.norm_f.weight.fill_(math.nan)
     for form in ("choice", "cloze"):
-        summary = json.loads(json.dumps(score(model, story_rows(form, 3)).summary(), allow_nan=False))
+        summary = json.loads(json.dumps(score(model, story_rows(form, 3)).summary, allow_nan=False))
         assert (
             summary["average"] is summary["tasks"]["task"]["acc"] is summary["tasks"]["task"]["bits_per_byte"] is None
         )
@@ -195,10 +195,10 @@ def test_other_architectures_score_and_write_as_they_do_alone(score, tmp_path, k
         with torch.no_grad():
             expected = expected_scores(predictor.logits, tmp_path, shots, predictor.max_length)
         assert found_scores(evaluation) == pytest.approx(expected, abs=2e-3)
-    assert (evaluation.summary()["tasks"]["task"]["rows_cut"] > 0) == (kind == "gpt2")
+    assert (evaluation.summary["tasks"]["task"]["rows_cut"] > 0) == (kind == "gpt2")
     rows = list(story_rows("writing", 4))
     evaluation = score(source, rows, answer_tokens=20)
-    for row, line in zip(rows, evaluation.answers(), strict=True):
+    for row, line in zip(rows, evaluation.answers, strict=True):
         most = evaluation.suite.tasks[0].questions[line["row"]].answer_tokens
         text = LanguageModel(source).generate(row["context"], max_new_tokens=most, temperature=0)
         assert line["answer"] == text.lstrip().partition("\n")[0]
@@ -251,13 +251,11 @@ def test_gpt2_has_the_harnesss_loglikelihoods(reference_data):
     except InputError as error:
         pytest.skip(str(error))
     tasks = read_tasks([str(reference_data / "tasks" / f"{name}.jsonl") for name in expected["tasks"]])
-    evaluation = evaluate(
-        source, [Request(task.name, task, 0, range(50)) for task in tasks], Hardware("cpu", 1, "fp32")
-    )
-    samples = list(evaluation.samples())
+    evaluation = evaluated(source, [Request(task.name, task, 0, range(50)) for task in tasks], workers=1)
+    samples = evaluation.samples
     assert len(samples) == 250
     for line in samples:
         wanted = expected["tasks"][line["task"]]["loglikelihoods"][line["row"]]
         assert line["loglikelihoods"] == pytest.approx(wanted, abs=1e-3), line
-    for name, task in evaluation.summary()["tasks"].items():
+    for name, task in evaluation.summary["tasks"].items():
         assert task["acc"] == expected["tasks"][name]["acc"]

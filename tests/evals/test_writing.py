@@ -42,7 +42,7 @@ def rows(**fields):
 
 def first_answer(score, model, rows, **options):
     evaluation = score(Source("model", model, BYTES), rows, **options)
-    return next(evaluation.answers()), evaluation.summary()
+    return evaluation.answers[0], evaluation.summary
 
 
 @pytest.mark.parametrize("fields", [{"chain_of_thought": "5+6"}, {}])

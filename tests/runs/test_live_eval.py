@@ -2,12 +2,12 @@
 
 import psutil
 import pytest
+from helpers.evaluating import evaluated
 from helpers.task_files import write_every_form
 
 from nightrun import InputError, load, train
 from nightrun.config.evaluation import EvalConfig
 from nightrun.evals.live_suite import read_requests
-from nightrun.evals.offline import Hardware, evaluate
 from nightrun.store.run.journal import read_journal
 
 PROMPTS = ["the owl", "", "the owl watches"]
@@ -35,7 +35,7 @@ def test_live_scores_are_those_of_the_saved_model_and_the_weights_do_not_move(un
     evals, answers, losses = by_step(run)
     assert list(evals) == list(losses) == [20, 40, 60] and len(answers) == 9
     assert evals[60]["choice"]["bits_per_byte"] < evals[20]["choice"]["bits_per_byte"]
-    offline = evaluate(str(run.dir.path), read_requests(EvalConfig(**settings)), Hardware("cpu", 1, "fp32")).summary()
+    offline = evaluated(str(run.dir.path), read_requests(EvalConfig(**settings))).summary
     for name, scores in offline["tasks"].items():
         assert scores["rows"] == 7 and evals[60][name] == pytest.approx(scores)
     for prompt in PROMPTS:

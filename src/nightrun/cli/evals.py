@@ -23,7 +23,12 @@ class Precision(StrEnum):
 def evaluate(
     model: Model,
     tasks: Annotated[list[str], typer.Argument(metavar="TASK", help="Task files, or folders, globs or URLs.")],
-    shots: Annotated[int, typer.Option(min=0, max=1000, help="Solved examples before each question.")] = 0,
+    shots: Annotated[
+        int | None, typer.Option(min=0, max=1000, help="Solved examples before each question. Default: 0.")
+    ] = None,
+    chat_template: Annotated[
+        bool, typer.Option("--chat-template", help="Ask as a user, in the model's chat template.")
+    ] = False,
     against: Annotated[
         list[str] | None, typer.Option(metavar="MODEL", help="Another model to show beside it. Repeat for more.")
     ] = None,
@@ -44,21 +49,26 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on in-context tasks."""
-    from nightrun.data.eval_tasks import read_tasks
-    from nightrun.evals.prompts import check_shots
-    from nightrun.evals.suite import Request, named
+    from nightrun.evals.kinds import Options
+    from nightrun.evals.reading import read_task_sets
     from nightrun.observe.progress import display_for
     from nightrun.observe.scores import describe_scores
     from nightrun.text import printable
 
-    read = read_tasks(tasks, encoding=encoding)
-    requests = named([Request(task.name, task, shots, range(len(task.rows))[:limit], answer_tokens) for task in read])
-    for request in requests:
-        check_shots(request.task, shots)
-    _check_outputs([file for file in (samples, answers) if file], [request.task.location for request in requests])
+    options = Options(
+        shots=shots,
+        limit=limit,
+        seed=seed,
+        answer_tokens=answer_tokens,
+        encoding=encoding,
+        chat_template=chat_template,
+    )
+    sets = read_task_sets(tasks, options)
+    _check_outputs([file for file in (samples, answers) if file], [file for each in sets for file in each.files])
 
-    from nightrun.evals.offline import Hardware, evaluate
-    from nightrun.models.loading.sources import check_exists
+    from nightrun.evals.offline import evaluate
+    from nightrun.evals.runner import Hardware, Runner
+    from nightrun.models.loading.sources import check_exists, read_source
 
     hardware = Hardware.choose(device and device.value, workers, precision.value)
     for other in against or ():
@@ -69,14 +79,14 @@ def evaluate(
             return lambda done, total: display.show(printable(f"evaluating {name}: {done / total:.0%}"), done, total)
 
         names = [model, *(against or ())]
-        found = [evaluate(name, requests, hardware, seed=seed, on_progress=progress_of(name)) for name in names]
-    summaries = [each.summary() for each in found]
+        found = [evaluate(Runner(read_source(name), hardware, progress_of(name)), sets, options) for name in names]
+    summaries = [each.summary for each in found]
     print(json.dumps(summaries[0] | {"against": summaries[1:]}) if as_json else describe_scores(summaries))
-    labels = [{"model": each.model} if against else {} for each in found]
+    labels = [{"model": each["model"]} if against else {} for each in summaries]
     if samples:
-        _write(samples, (line | label for each, label in zip(found, labels, strict=True) for line in each.samples()))
+        _write(samples, (line | label for each, label in zip(found, labels, strict=True) for line in each.samples))
     if answers:
-        _write(answers, (line | label for each, label in zip(found, labels, strict=True) for line in each.answers()))
+        _write(answers, (line | label for each, label in zip(found, labels, strict=True) for line in each.answers))
 
 
 def _check_outputs(files: list[Path], tasks: list[str]) -> None:

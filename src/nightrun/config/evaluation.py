@@ -24,6 +24,8 @@ class TaskConfig(Section):
     """Default: `eval.answer_tokens`."""
     encoding: Encoding | None = None
     """Default: `eval.encoding`."""
+    chat_template: bool | None = None
+    """Default: `eval.chat_template`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +47,8 @@ class EvalConfig(Section):
     """In-context tasks. `PATH` is short for `{path: PATH}`."""
     shots: Count = Field(default=0, ge=0, le=MAX_SHOTS)
     """Solved examples before each question."""
+    chat_template: bool = False
+    """Ask each question and prompt as a user, in the run's chat template. Solved examples are earlier turns."""
     answer_tokens: Count | None = Field(default=None, ge=1, le=MAX_ANSWER_TOKENS)
     """The most tokens that the model may write for a row of a task. Default: 1,024 for reasoning and 64 for a direct
     answer, or twice the task's longest if that is more; only as many as the task's longest if `budget` has no room."""

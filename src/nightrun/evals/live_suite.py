@@ -34,10 +34,11 @@ def read_requests(settings: EvalConfig) -> list[Request]:
     for index, entry in enumerate(settings.tasks):
         shots = settings.shots if entry.shots is None else entry.shots
         answer_tokens = entry.answer_tokens or settings.answer_tokens
+        chat = settings.chat_template if entry.chat_template is None else entry.chat_template
         try:
             for task in read_tasks([entry.path], encoding=entry.encoding or settings.encoding):
                 check_shots(task, shots)
-                requests.append(Request(task.name, task, shots, range(len(task.rows)), answer_tokens))
+                requests.append(Request(task.name, task, shots, range(len(task.rows)), answer_tokens, chat))
         except InputError as error:
             raise InputError(f"`eval.tasks.{index}`: {error}") from error
     return named(requests)

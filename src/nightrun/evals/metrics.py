@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nightrun.data.eval_tasks import Form
 from nightrun.evals.suite import Question, Suite, SuiteTask
+from nightrun.observe.scores import main_metric
 from nightrun.runtime.messages.reports import finite_or_none
 
 Table = NDArray[np.float64]
@@ -21,13 +22,22 @@ def new_table(suite: Suite) -> Table:
 
 
 def summarise(suite: Suite, table: Table) -> dict[str, Any]:
+    return with_average(task_scores(suite, table))
+
+
+def task_scores(suite: Suite, table: Table) -> dict[str, dict[str, Any]]:
     """Return the scores as JSON values. A figure that does not apply, or is not finite, is None."""
-    tasks = {task.name: _scores(task, table) for task in suite.tasks}
+    return {task.name: _scores(task, table) for task in suite.tasks}
+
+
+def with_average(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Add the mean above chance of the tasks whose main metric is a share of right answers, as `chance` shows."""
+    counted = [(task, main_metric(task)) for task in tasks.values() if task.get("chance") is not None]
     average = stderr = None
-    if tasks and all(task["acc"] is not None for task in tasks.values()):
-        average = sum((task["acc"] - task["chance"]) / (1 - task["chance"]) for task in tasks.values()) / len(tasks)
-    if tasks and all(task["acc_stderr"] is not None for task in tasks.values()):
-        stderr = math.hypot(*(task["acc_stderr"] / (1 - task["chance"]) for task in tasks.values())) / len(tasks)
+    if counted and all(task[main] is not None for task, main in counted):
+        average = sum((task[main] - task["chance"]) / (1 - task["chance"]) for task, main in counted) / len(counted)
+    if counted and all(task[f"{main}_stderr"] is not None for task, main in counted):
+        stderr = math.hypot(*(task[f"{main}_stderr"] / (1 - task["chance"]) for task, main in counted)) / len(counted)
     return {"average": average, "average_stderr": stderr, "tasks": tasks}
 
 
@@ -62,7 +72,7 @@ def _scores(task: SuiteTask, table: Table) -> dict[str, Any]:
         "chance": chance,
     }
     for name, values in by_row.items():
-        scores[name], scores[f"{name}_stderr"] = _mean_and_stderr(values)
+        scores[name], scores[f"{name}_stderr"] = mean_and_stderr(values)
     return scores
 
 
@@ -72,7 +82,7 @@ def _chooses_gold(question: Question, table: Table, unit: str | None) -> float:
     return math.nan if any(map(math.isnan, scores)) else scores.index(max(scores)) == question.gold
 
 
-def _mean_and_stderr(values: Sequence[float]) -> tuple[float | None, float | None]:
+def mean_and_stderr(values: Sequence[float]) -> tuple[float | None, float | None]:
     array = np.array(values, np.float64)
     if not len(array) or not np.isfinite(array).all():
         return None, None

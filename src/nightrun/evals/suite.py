@@ -33,6 +33,7 @@ class Request:
     shots: int
     numbers: Sequence[int]  # the rows to evaluate
     answer_tokens: int | None = None  # the most that the model may write for a row
+    chat_template: bool = False  # questions and examples are the turns of a conversation
 
 
 class Candidate(NamedTuple):
