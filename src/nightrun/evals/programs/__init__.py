@@ -1,0 +1,1 @@
+"""Programming tasks: a model completes a function, and the task's tests run it in a sandbox."""
