@@ -15,11 +15,11 @@ from nightrun.models.predictor import DecoderPredictor
 def score(tmp_path):
     """Evaluates an MPT module, or a model's folder, on these rows."""
 
-    def run(model, rows, shots=0, tokenizer="bytes", workers=1, device="cpu", answer_tokens=None):
+    def run(model, rows, shots=0, tokenizer="bytes", workers=1, device="cpu", answer_tokens=None, chat=False):
         (task,) = read_tasks([str(write_rows(tmp_path / "task.jsonl", rows))])
         if isinstance(model, torch.nn.Module):
             model = Source("model", DecoderPredictor(model), load_tokenizer(str(tokenizer)))
-        requests = [Request("task", task, shots, range(len(task.rows)), answer_tokens)]
+        requests = [Request("task", task, shots, range(len(task.rows)), answer_tokens, chat)]
         return evaluated(model, requests, device, workers)
 
     return run

@@ -34,7 +34,12 @@ def alone(logits_of, context, answer, max_length=None):
 
 def expected_scores(logits_of, tmp_path, shots, max_length=None):
     (task,) = read_tasks([str(tmp_path / "task.jsonl")])
-    before = Examples(task, shots, 0).text_before
+    examples = Examples(task, shots, 0)
+
+    def before(number):
+        solved = (task.rows[other] for other in examples.rows_before(number))
+        return "".join("".join(joined(*row.candidates[row.gold])) + "\n\n" for row in solved)
+
     return [
         alone(logits_of, *joined(before(number) + context, answer), max_length)
         for number, row in enumerate(task.rows)
@@ -259,3 +264,16 @@ def test_gpt2_has_the_harnesss_loglikelihoods(reference_data):
         assert line["loglikelihoods"] == pytest.approx(wanted, abs=1e-3), line
     for name, task in evaluation.summary["tasks"].items():
         assert task["acc"] == expected["tasks"][name]["acc"]
+
+
+@pytest.mark.parametrize("form", ["choice", "cloze"])
+def test_each_category_has_the_scores_of_its_rows_alone(score, form):
+    model, names = random_model(), ["b", "a", "b", None, "b"] * 4
+    rows = [row | {"category": name} for row, name in zip(story_rows(form, 20), names, strict=True)]
+    whole = score(model, rows).summary["tasks"]["task"]
+    assert list(whole["categories"]) == ["(no category)", "a", "b"]
+    for name, scores in zip((None, "a", "b"), whole["categories"].values(), strict=True):
+        apart = score(model, [row | {"category": None} for row in rows if row["category"] == name]).summary["tasks"]
+        assert "categories" not in apart["task"]
+        assert scores == pytest.approx({key: apart["task"][key] for key in scores}, abs=1e-4)
+    assert whole["acc_macro"] == pytest.approx(np.mean([each["acc"] for each in whole["categories"].values()]))

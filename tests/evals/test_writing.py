@@ -83,3 +83,13 @@ def test_a_run_shortens_the_default_limit_only_if_its_budget_has_no_room(tmp_pat
         assert limit(steps) == tokens
         assert read_cost(file) <= 1.1 * 0.02 * steps * 1024 / 10  # the last pack may be part empty
     assert (limit(100, every="50 steps"), limit(100, answer_tokens=500)) == (1024, 500)
+
+
+TURNS = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+
+
+def test_a_chat_template_that_opens_the_reasoning_has_it_read_to_its_end(score):
+    tokenizer = BYTES.with_chat_template(TURNS + "{% if add_generation_prompt %}<think>\n{% endif %}")
+    model = Scripted("<think>\nMaybe Rome.\n" + "No.\n" * 30 + "</think>\n\nParis")
+    (answer, _) = score(Source("model", model, tokenizer), rows(answer="Paris"), chat=True).answers
+    assert (answer["final"], answer["right"], answer["cut"]) == ("Paris", True, False)

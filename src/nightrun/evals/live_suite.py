@@ -44,6 +44,15 @@ def read_requests(settings: EvalConfig) -> list[Request]:
     return named(requests)
 
 
+def check_chat_template(settings: EvalConfig, tokenizer: Tokenizer) -> None:
+    asking = [f"eval.tasks.{index}.chat_template" for index, each in enumerate(settings.tasks) if each.chat_template]
+    if tokenizer.chat_template is None and (asking := ["eval.chat_template"] if settings.chat_template else asking):
+        raise InputError(
+            f"`{asking[0]}` is set, and the run's tokenizer has no chat template. Remove the key, train on chat data, "
+            "or set `data.chat_template`."
+        )
+
+
 def prepare_suite(
     file: Path,
     config: LanguageModelConfig,
@@ -54,7 +63,7 @@ def prepare_suite(
     """Sample and tokenise the tasks into `file`, unless it already holds them for these settings."""
     settings, device = config.eval, config.train.device
     recipe = [SUITE_FORMAT, settings, config.total_steps, config.tokens_per_step, device, tokenizer.digest, requests]
-    recipe.append(tokenizer.start_ids)
+    recipe += [tokenizer.start_ids, tokenizer.chat_digest]
     key = xxhash.xxh3_128_hexdigest(ascii(recipe).encode())
     with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(file) as stored:
         if stored["key"].tobytes().decode() == key and stored.zip.testzip() is None:
@@ -64,6 +73,7 @@ def prepare_suite(
     seq_len = max(config.data.seq_len, base.trained_length if base and base.seed is None else 0)
     window = limit or config.model.spec(seq_len=seq_len).window()
     builder = replace(builder, max_length=window, reach=reach, limit_is_soft=not limit)
+    builder = replace(builder, chat_template=settings.chat_template)
     new_tokens = min(new_tokens, max(1, window // 2)) if window else new_tokens
     if settings.is_budgeted and settings.budget and requests:
         costs = _row_costs(builder, requests)

@@ -15,6 +15,8 @@ from nightrun.runtime.messages.reports import finite_or_none
 Table = NDArray[np.float64]
 # A table has a row for each candidate, with these columns. A miss is a token that was not the model's first choice.
 LOGLIKELIHOOD, MISSES, WRITTEN_RIGHT, WRITTEN_CUT = range(4)
+_NO_CATEGORY = "(no category)"
+_MOST_CATEGORIES = 1000  # more are ids, and would fill the journal
 
 
 def new_table(suite: Suite) -> Table:
@@ -47,6 +49,36 @@ def loglikelihoods(question: Question, table: Table) -> list[float]:
 
 def _scores(task: SuiteTask, table: Table) -> dict[str, Any]:
     questions = task.questions
+    scores = {
+        "form": task.form.value,
+        "shots": task.shots,
+        "chat_template": task.chat_template,
+        "rows": len(questions),
+        "total_rows": task.total_rows,
+        "rows_cut": sum(question.cut for question in questions),
+        "answer_tokens": task.answer_tokens or None,
+        "answers_cut": int(table[[each.candidates[each.gold].slot for each in questions], WRITTEN_CUT].sum()),
+    }
+    return scores | _metrics(task, questions, table) | _by_category(task, table)
+
+
+def _by_category(task: SuiteTask, table: Table) -> dict[str, Any]:
+    """Return each category's scores, and the mean of their accuracies."""
+    groups: dict[str, list[Question]] = {}
+    for question in task.questions:
+        groups.setdefault(question.category or _NO_CATEGORY, []).append(question)
+    if list(groups) == [_NO_CATEGORY] or len(groups) > _MOST_CATEGORIES:
+        return {}
+    categories = {name: {"rows": len(groups[name]), **_metrics(task, groups[name], table)} for name in sorted(groups)}
+    means, errors = ([each[name] for each in categories.values()] for name in ("acc", "acc_stderr"))
+    return {
+        "acc_macro": None if None in means else math.fsum(means) / len(means),
+        "acc_macro_stderr": None if None in errors else math.hypot(*errors) / len(errors),
+        "categories": categories,
+    }
+
+
+def _metrics(task: SuiteTask, questions: Sequence[Question], table: Table) -> dict[str, Any]:
     golds = [question.candidates[question.gold] for question in questions]
     slots = [gold.slot for gold in golds]
     by_row: dict[str, Any] = dict.fromkeys(("acc", "acc_per_char", "acc_per_token"), ())
@@ -61,16 +93,7 @@ def _scores(task: SuiteTask, table: Table) -> dict[str, Any]:
     chance = (
         math.fsum(1 / len(each.candidates) for each in questions) / len(questions) if task.form.has_choices else 0.0
     )
-    scores: dict[str, Any] = {
-        "form": task.form.value,
-        "shots": task.shots,
-        "rows": len(questions),
-        "total_rows": task.total_rows,
-        "rows_cut": sum(question.cut for question in questions),
-        "answer_tokens": task.answer_tokens or None,
-        "answers_cut": int(table[slots, WRITTEN_CUT].sum()),
-        "chance": chance,
-    }
+    scores: dict[str, Any] = {"chance": chance}
     for name, values in by_row.items():
         scores[name], scores[f"{name}_stderr"] = mean_and_stderr(values)
     return scores

@@ -1,4 +1,4 @@
-"""Builds the text that a model is shown for each row: solved examples, then the question."""
+"""Chooses the solved examples that a model is shown before each row, and joins a context to its answer."""
 
 import random
 from collections import defaultdict
@@ -56,11 +56,3 @@ class Examples:
         alike = self._by_category[self._rows[number].category]
         drawn = (alike if len(alike) > self._shots else self._drawn)[: self._shots + 1]
         return [other for other in drawn if other != number][: self._shots]
-
-    def text_before(self, number: int) -> str:
-        return "".join(_solved(self._rows[other]) + BETWEEN_EXAMPLES for other in self.rows_before(number))
-
-
-def _solved(row: Row) -> str:
-    context, answer = row.candidates[row.gold]
-    return "".join(joined(context, worked_answer(row, answer)))

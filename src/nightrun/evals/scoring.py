@@ -46,11 +46,14 @@ class Scorer:
         tokenizer: Tokenizer,
         *,
         temperature: float = 0.0,
+        chat_prompts: bool = False,
         pause: Callable[[], None] = lambda: None,
     ) -> None:
         self.results = Results(new_table(suite))
         self._suite, self._predictor, self._tokenizer = suite, predictor, tokenizer
         self._temperature, self._pause = temperature, pause
+        self._chat_prompts = chat_prompts
+        self._stop_ids: list[int] = []  # of the pack that is running
         self._trunk: list[int] = []
         self._branches: Branches | None = None
 
@@ -75,6 +78,9 @@ class Scorer:
         np.add.at(self.results.table[:, MISSES], pack.slots, (picked != logits.amax(1)[places]).cpu().numpy())
 
     def _decode(self, pack: Pack, branches: Branches, tree: Tree) -> None:
+        is_chat = self._chat_prompts if pack.task == PROMPTS else self._suite.tasks[pack.task].chat_template
+        ends = self._tokenizer.turn_end_ids if is_chat else [self._tokenizer.end_id]
+        self._stop_ids = [*ends, *self._predictor.stop_ids]
         tips = dict(zip(pack.slots.tolist(), pack.nodes.tolist(), strict=True))
         before = {slot: (self._trunk + [tree.tokens[n] for n in tree.path(node)])[-8:] for slot, node in tips.items()}
         if pack.task == PROMPTS:
@@ -103,7 +109,6 @@ class Scorer:
         self, branches: Branches, tree: Tree, tips: dict[int, int], temperature: float, take: Callable[[int, int], bool]
     ) -> None:
         """Generate from each slot's node. `take` gets the slot and each token, and returns whether to go on."""
-        stop_ids = (self._tokenizer.end_id, *self._predictor.stop_ids)
         # The same random numbers at every evaluation, so that an answer changes only because the model has.
         samplers = {slot: Sampler(Settings(temperature=temperature, seed=0)) for slot in tips}
         first = 0
@@ -112,7 +117,7 @@ class Scorer:
             first, nodes, tips = len(tree), tips, {}
             for (slot, node), row in zip(nodes.items(), logits, strict=True):
                 token = samplers[slot].choose(row)
-                if token not in stop_ids and take(slot, token):
+                if token not in self._stop_ids and take(slot, token):
                     tips[slot] = len(tree)
                     tree.grow([token], [node])
             self._pause()
@@ -126,6 +131,7 @@ class _Answer:
         self._question, self._detokenizer, self._tokens_left = question, detokenizer, question.answer_tokens
         numeric = is_mathematical(question.answers[0], reasons=task.reasoning is not Reasoning.NONE)
         self._text = AnswerText(task.reasoning, numeric=numeric, label=task.label)
+        self._text.add(task.start_of_answer)
 
     def take(self, token: int) -> bool:
         """Add a token and return whether the answer goes on. One token past the limit is read, as it may end it."""

@@ -4,24 +4,28 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from nightrun.data.eval_tasks import Form, Row, Task
-from nightrun.data.tokenizers.chat_template import well_formed
+from nightrun.data.tokenizers.chat_template import reveal
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.errors import InputError
 from nightrun.evals.answers.endings import Reasoning, question_label
 from nightrun.evals.answers.matching import asks_for_order, is_mathematical
 from nightrun.evals.packs import NO_TOKENS, Ints, Pack, Packer, Text, shared_length
-from nightrun.evals.prompts import Examples, joined, worked_answer
+from nightrun.evals.prompts import Examples, worked_answer
+from nightrun.evals.wording import ChatWording, PlainWording, Wording
 
 PROMPTS = -1
 """The `task` of a pack that holds the user's prompts. Its slots count the prompts."""
 _ROWS_AT_ONCE = 512
 _SPARE_TOKENS = 8  # room beyond the longest answer, to tell whether an answer goes on
 _DIRECT_TOKENS, _REASONING_TOKENS = 64, 1024  # the smallest default limits on an answer
+
+_Split = list[tuple[Ints, int]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Question:
     cut: bool = False  # its start did not fit the model
     answer_tokens: int = 0  # the task's limit, or less if the model has no room for that
     ordered: bool = False  # it asks for a list in some order
+    category: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class SuiteTask:
     answer_tokens: int = 0
     reasoning: Reasoning = Reasoning.NONE
     label: str = ""  # such as "Question:", if every question starts with one
+    start_of_answer: str = ""  # the part of it that the chat template writes
+    chat_template: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,38 +119,46 @@ class SuiteBuilder:
     reach: int | None = None
     limit_is_soft: bool = False  # the model predicts badly past `max_length`, but accepts an answer that is longer
     brief: bool = False  # by default, an answer may only be as long as the task's own
+    chat_template: bool = False  # for the prompts; each task has its own say
+
+    @cached_property
+    def wording(self) -> Wording:
+        return (ChatWording if self.chat_template else PlainWording)(self.tokenizer)
 
     def build(self, requests: Sequence[Request], prompts: Sequence[str] = (), prompt_tokens: int = 0) -> Suite:
         tasks, packs, slots = [], list[Pack](), 0
         for index, request in enumerate(requests):
-            task, more = self._task(index, request, slots)
+            task, more = replace(self, chat_template=request.chat_template)._task(index, request, slots)
             tasks.append(task)
             packs += more
             slots = task.questions[-1].candidates[-1].slot + 1
-        rows = [(NO_TOKENS, [self._prompt(slot, text, prompt_tokens)[0]]) for slot, text in enumerate(prompts)]
+        worded = (self.wording.verbatim(text) for text in prompts)
+        rows = [(NO_TOKENS, [self._prompt(slot, text, prompt_tokens)[0]]) for slot, text in enumerate(worded)]
         packs += Packer(PROMPTS, self.device, self.reach, prompt_tokens).pack(rows)
         return Suite(tuple(tasks), tuple(prompts), tuple(packs))
 
     def _task(self, index: int, request: Request, slot: int) -> tuple[SuiteTask, list[Pack]]:
         task, examples = request.task, Examples(request.task, request.shots, self.seed)
-        preambles = [examples.text_before(number) for number in request.numbers]
-        common = [text for text, count in Counter(preambles).items() if count > 1]
+        shown = [tuple(examples.rows_before(number)) for number in request.numbers]
+        solved = {numbers: [task.rows[number] for number in numbers] for numbers in shown}
+        common = [numbers for numbers, count in Counter(shown).items() if count > 1]
         opening = os.path.commonprefix([context for row in task.rows for context in row.contexts])  # noqa: RUF071
         # The last tokens may merge with the question's first.
-        encoded = self._encode([(text + opening).rstrip() for text in common])
-        trunks = {text: ids[:-2] for text, ids in zip(common, encoded, strict=True)}
+        encoded = self._encode([self.wording.opening(solved[numbers], opening) for numbers in common])
+        trunks = {numbers: ids[:-2] for numbers, ids in zip(common, encoded, strict=True)}
         writes = task.form is Form.GENERATION
         reasoning = _reasoning_of(request) if writes else Reasoning.NONE
         new_tokens, room = self._answer_limits(request, reasoning) if writes else (0, 0)
         questions, scored, written = [], [], []
-        for number, preamble, split in zip(request.numbers, preambles, self._split(request, preambles), strict=True):
-            row, trunk = task.rows[number], trunks.get(preamble, NO_TOKENS)
+        splits = self._split(request, [solved[numbers] for numbers in shown])
+        for number, before, (split, sizes) in zip(request.numbers, shown, splits, strict=True):
+            row, trunk = task.rows[number], trunks.get(before, NO_TOKENS)
             texts = [self._fitted(Text(slot + place, *each), task, row) for place, each in enumerate(split)]
             scored.append((trunk, texts))
             cut = any(len(text.tokens) < len(ids) for text, (ids, _) in zip(texts, split, strict=True))
-            question = _question(number, row, texts, cut)
+            question = _question(number, row, texts, sizes, cut)
             if writes:
-                prompt, cut = self._prompt(slot, _pairs(row, preamble)[0][0], room)
+                prompt, cut = self._prompt(slot, self.wording.prompt(solved[before], row.contexts[0]), room)
                 written.append((trunk, [prompt]))
                 most = min(new_tokens, self.max_length - len(prompt.tokens)) if self.max_length else new_tokens
                 ordered = asks_for_order(row.contexts[0])
@@ -154,11 +169,12 @@ class SuiteBuilder:
         packs = [*packer.pack(scored), *replace(packer, new_tokens=new_tokens).pack(written)]
         label = question_label([row.contexts[0] for row in task.rows]) if writes else ""
         about = (request.name, task.form, request.shots, len(task.rows))
-        return SuiteTask(*about, tuple(questions), new_tokens, reasoning, label), packs
+        writing = (new_tokens, reasoning, label, self.wording.start_of_answer, self.chat_template)
+        return SuiteTask(*about, tuple(questions), *writing), packs
 
     def _prompt(self, slot: int, text: str, room: int) -> tuple[Text, bool]:
         """Encode a prompt, cut at its start to leave `room` for the answer. Also return whether it was cut."""
-        whole = self._encode([well_formed(text)])[0]
+        whole = self._encode([text])[0]
         whole = whole if len(whole) else self._first(whole)
         tokens = whole[-max(1, self.max_length - room) :] if self.max_length else whole
         return Text(slot, tokens, len(tokens)), len(tokens) < len(whole)
@@ -170,31 +186,35 @@ class SuiteBuilder:
         else:
             answers = self._encode([" " + worked_answer(row, row.answers[0]) for row in request.task.rows])
             longest = max(map(len, answers))
-            usual = _DIRECT_TOKENS if reasoning is Reasoning.NONE else _REASONING_TOKENS
+            usual = _DIRECT_TOKENS if reasoning is Reasoning.NONE and not self.wording.may_think else _REASONING_TOKENS
             room = longest + _SPARE_TOKENS
             most = room if self.brief else max(usual, 2 * longest)
         return (min(most, self.max_length - 1), min(room, self.max_length // 2)) if self.max_length else (most, room)
 
-    def _split(self, request: Request, preambles: Sequence[str]) -> Iterator[list[tuple[Ints, int]]]:
-        """Yield for each row its candidates' tokens, each with the position where scoring starts."""
-        for first in range(0, len(preambles), _ROWS_AT_ONCE):
+    def _split(self, request: Request, examples: Sequence[Sequence[Row]]) -> Iterator[tuple[_Split, list[int]]]:
+        """Yield for each row its candidates' tokens with the position where scoring starts, and the bytes scored."""
+        for first in range(0, len(examples), _ROWS_AT_ONCE):
             part = slice(first, first + _ROWS_AT_ONCE)
             rows = [request.task.rows[number] for number in request.numbers[part]]
-            pairs = [_pairs(row, preamble) for row, preamble in zip(rows, preambles[part], strict=True)]
+            pairs = [self._pairs(row, before) for row, before in zip(rows, examples[part], strict=True)]
             texts = list({text: None for row in pairs for pair in row for text in (pair[0], "".join(pair))})
             ids = dict(zip(texts, self._encode(texts), strict=True))
-            for row in pairs:
+            for row, original in zip(pairs, rows, strict=True):
                 # A token that spans the join is scored whole, and the rival candidates from the same place.
                 starts: dict[str, int] = {}
                 for context, answer in row:
                     start = shared_length(ids[context], ids[context + answer][:-1])
                     starts[context] = min(start, starts.get(context, start))
                 split = [(ids[context + answer], starts[context]) for context, answer in row]
-                yield [(tokens, start) if start else (self._whole(tokens), 1) for tokens, start in split]
+                split = [(tokens, start) if start else (self._whole(tokens), 1) for tokens, start in split]
+                alone = self._pairs(original, ()) if request.shots and not self.chat_template else row
+                yield split, [len(reveal(answer).encode()) for _, answer in alone]
+
+    def _pairs(self, row: Row, examples: Sequence[Row]) -> list[tuple[str, str]]:
+        return [self.wording.pair(examples, context, worked_answer(row, answer)) for context, answer in row.candidates]
 
     def _encode(self, texts: Sequence[str]) -> list[Ints]:
-        start = np.array(self.tokenizer.start_ids, np.int32)
-        return [np.concatenate([start, ids.astype(np.int32)]) for ids in self.tokenizer.encode_batch(texts)]
+        return self.wording.encode(texts)
 
     def _first(self, tokens: Ints) -> Ints:
         """Put the end token before a text, because in training a document starts after the one before."""
@@ -227,14 +247,10 @@ def _reasoning_of(request: Request) -> Reasoning:
     return Reasoning.ALLOWED if is_mathematics and not request.shots else Reasoning.NONE
 
 
-def _question(number: int, row: Row, texts: Sequence[Text], cut: bool) -> Question:
+def _question(number: int, row: Row, texts: Sequence[Text], sizes: Sequence[int], cut: bool) -> Question:
     candidates = tuple(
-        Candidate(text.slot, len(answer.lstrip(" ")), len(text.tokens) - text.start, len(scored.encode()))
-        for text, (_, answer), (_, scored) in zip(texts, row.candidates, _pairs(row, ""), strict=True)
+        Candidate(text.slot, len(answer.lstrip(" ")), len(text.tokens) - text.start, size)
+        for text, (_, answer), size in zip(texts, row.candidates, sizes, strict=True)
     )
     answers = (*row.answers, *row.aliases) if row.form is Form.GENERATION else ()
-    return Question(number, row.gold, candidates, answers, cut)
-
-
-def _pairs(row: Row, preamble: str) -> list[tuple[str, str]]:
-    return [joined(preamble + context, worked_answer(row, answer)) for context, answer in row.candidates]
+    return Question(number, row.gold, candidates, answers, cut, category=row.category)

@@ -38,7 +38,10 @@ class LiveSuite:
     def score(self, model: Any, rank: int, ranks: int, leader: int, pause: Callable[[], None]) -> Table:
         config = self._config
         predictor = predictor_for(model, config.model.vocab_size, config.sample_length)
-        scorer = Scorer(self._suite, predictor, self._tokenizer, temperature=config.eval.temperature, pause=pause)
+        temperature, chat = config.eval.temperature, config.eval.chat_template
+        scorer = Scorer(
+            self._suite, predictor, self._tokenizer, temperature=temperature, chat_prompts=chat, pause=pause
+        )
         for index, pack in enumerate(self._suite.packs):
             # The leader has the answers to report, so it gets the tasks' packs last.
             if rank == (leader if pack.task == PROMPTS else (leader + 1 + index) % ranks):

@@ -20,7 +20,7 @@ from nightrun.engine.earlier_choices import defaulted_keys, earlier_cpu_precisio
 from nightrun.engine.job import Changes, Job
 from nightrun.engine.placement import allocation_for, with_memory_requests
 from nightrun.errors import InputError
-from nightrun.evals.live_suite import prepare_suite, read_requests
+from nightrun.evals.live_suite import check_chat_template, prepare_suite, read_requests
 from nightrun.evals.suite import Request
 from nightrun.lm.defaults import Facts, batch_size_for, settle, usual_length
 from nightrun.lm.remix import MIX_SETTINGS, meeting_epochs, refuse_idle_weights
@@ -151,6 +151,7 @@ def prepare_language_model_job(
     seq_len = data.seq_len or _length_of_examples(start, corpus_at) or usual_length(model)
     corpus = corpus_at(seq_len)
     run_tokenizer = tokenizer_of_run(data, tokenizer, corpus)
+    check_chat_template(config.eval, run_tokenizer)
     model.check_own_loss(padded=bool(corpus.packings))
     if start and has_chat(corpus) and data.pack:
         check_packing(start, "`data.pack` puts several examples in a sample", "Set `data.pack: false`")

@@ -118,6 +118,10 @@ class Tokenizer(ABC):
         messages, more = chat.hide([messages, more | {"tools": tools}], self._special_pattern)
         return chat.render(self.template_for(tools), messages, more | variables)
 
+    def hide_special_tokens(self, text: str) -> str:
+        """Prepare a user's text for `encode_rendered`, so that a special token which it spells stays text."""
+        return chat.hide(text, self._special_pattern)
+
     def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
         """Return the ids of a conversation, up to where the assistant's next answer starts."""
         return self.encode_rendered([self.render_chat(messages, prompt=True)])[0]
