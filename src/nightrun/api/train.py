@@ -223,7 +223,8 @@ def _with_pinned_model(config: Config, run: RunDir) -> Config:
     if base is None or base.name != config.model.source:
         return config
     # The same text before the first job and after it, which `as_before` compares.
-    unsettled = base.model_copy(update={"parameters": 0, "adapter_parameters": None, "trained_length": 0})
+    sizes = {"parameters": 0, "adapter_parameters": None, "vocabulary_parameters": None, "trained_length": 0}
+    unsettled = base.model_copy(update=sizes)
     return with_values(config, {"model.base": BaseConfig.model_validate(unsettled.model_dump())})
 
 

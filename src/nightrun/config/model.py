@@ -32,6 +32,11 @@ def require_peft() -> None:
         raise InputError("LoRA needs peft. Install it with: pip install 'nightrun[lora]'")
 
 
+def require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise InputError("Frozen weights in NF4 need bitsandbytes. Install it with: pip install 'nightrun[nf4]'")
+
+
 class LoraConfig(Section):
     """Low-rank adapters on a frozen model."""
 
@@ -43,6 +48,9 @@ class LoraConfig(Section):
     """Dropout on an adapter's input."""
     targets: list[Text] | None = Field(default=None, min_length=1, max_length=4096)
     """The linear layers to adapt, by the ends of their names, such as `[q_proj, v_proj]`. Default: all but the head."""
+    base: Literal["fp32", "bf16", "nf4"] = "fp32"
+    """How the frozen weights are held: in 4 bytes each, in 2, or with `nf4` in 0.56 and the embedding and the head in
+    2. The run's model is the rounded one wherever it is used."""
 
     def layers_among(self, names: Iterable[str]) -> list[str]:
         endings = tuple(f".{target}" for target in self.targets or ())
@@ -83,6 +91,8 @@ class BaseConfig(Section):
     """The number of its parameters, without adapters."""
     adapter_parameters: Count | None = None
     """The number of parameters that LoRA adds and trains."""
+    vocabulary_parameters: Count | None = None
+    """Under LoRA, those of its embedding and its head."""
     trained_length: Count = 2048
     """The length that it was trained at, or its number of positions."""
     own_loss: OwnLoss | None = None
@@ -242,6 +252,11 @@ class ModelConfig(Section):
     def uses_transformers(self) -> bool:
         """Whether transformers computes the model, and not one of nightrun's own architectures."""
         return self.base is not None and not self.base.native
+
+    @property
+    def frozen_form(self) -> str:
+        """How weights that are not trained are held."""
+        return self.lora.base if self.lora else "fp32"
 
     @property
     def is_tuning(self) -> bool:

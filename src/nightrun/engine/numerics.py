@@ -96,6 +96,7 @@ def fingerprint(config: SettledConfig, device: torch.device) -> dict[str, str]:
     libraries = {
         "transformers": config.model.uses_transformers,
         "peft": config.model.lora,
+        "bitsandbytes": config.model.frozen_form == "nf4",
     }
     return {
         "device": torch.cuda.get_device_properties(device).name if on_gpu else processor_name(),

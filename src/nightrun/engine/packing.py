@@ -31,8 +31,8 @@ def from_words(words: Tensor, dtype: str, shape: Sequence[int]) -> Tensor:
 def as_words(tensor: Tensor) -> Tensor:
     """Return a tensor's bits as a flat fp32 tensor, which may or may not share its memory."""
     tensor = tensor.detach()
-    if tensor.dtype == torch.float32 and tensor.numel():
-        return tensor.contiguous().view(-1)
+    if tensor.dtype in (torch.float32, torch.int32) and tensor.numel():
+        return tensor.contiguous().view(-1).view(torch.float32)
     words = torch.zeros(word_count(type_name(tensor), tensor.shape), device=tensor.device)
     from_words(words, type_name(tensor), tensor.shape).copy_(tensor)
     return words

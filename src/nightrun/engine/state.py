@@ -58,6 +58,7 @@ class TrainState:
 
     def __init__(self, task: Task, device: torch.device) -> None:
         self.task, self.factory, self._config = task, task.make_model_factory(), task.run_context.config
+        self.after_each_weight: Callable[[], None] = lambda: None  # rounding a large model to NF4 takes minutes
         self.hold(self.factory.build(device))
         self.copier = HostCopier(device, self._config.cluster.workers_per_gpu)
         self.counters = Counters()
@@ -135,6 +136,7 @@ class TrainState:
     def set_to_start(self, weights: dict[str, Tensor], seed: int) -> None:
         for name, weight in weights.items():
             weight.detach().copy_(self.factory.starting_weight(seed, name, weight.shape))
+            self.after_each_weight()
 
     def read_frozen(self) -> None:
         """Read the frozen weights from the factory if they are missing or damaged."""

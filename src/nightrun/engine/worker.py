@@ -94,8 +94,9 @@ def _new_context(config: SettledConfig, control: ControlClient, device: torch.de
         from nightrun.engine.sharding.state_manager import ShardedStateManager
 
         state_manager = ShardedStateManager(task, control, store, injector, clock, device)
+    state = state_manager.state
+    state.after_each_weight = control.heartbeat.advance
     if device.type == "cpu":
-        state = state_manager.state
         numerics.keep_freed_memory(saves_memory=state.is_sharded or state.factory.recomputes_blocks)
     replay_until, peak = placement.welcome.job["replay_until"], peak_flops(config, device)
     return WorkerContext(

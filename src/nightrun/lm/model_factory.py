@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nightrun.config import LanguageModelConfig
 from nightrun.engine.tasks.model_factory import ModelFactory, ModuleFactory
+from nightrun.errors import TaskError
 from nightrun.models.build import builder_for
 from nightrun.models.decoder import Decoder
 from nightrun.models.interface import CausalLM
@@ -42,7 +43,8 @@ class ConfiguredModelFactory(ModelFactory):
         return _block_matrices(model) if isinstance(model, Decoder) else []
 
     def head_weights(self, model: Decoder) -> list[Tensor]:
-        return [] if model.head_weight() is model.embedding().weight else [model.head_weight()]
+        head = model.head_weight()  # of a packed head, these are its values and not its parameter
+        return [head] if isinstance(head, nn.Parameter) and head is not model.embedding().weight else []
 
 
 class ChangedModelFactory(ModuleFactory):
@@ -53,6 +55,11 @@ class ChangedModelFactory(ModuleFactory):
     def __init__(self, task: Any) -> None:
         super().__init__(task)
         self._is_as_configured: bool | None = None
+        if (form := self._config.model.frozen_form) != "fp32":
+            raise TaskError(
+                f"`model.lora.base` is {form}, but the task overrides `model`, whose weights are all kept as it gives "
+                "them. Remove one of the two."
+            )
 
     def set_training_options(self, model: nn.Module) -> None:
         config = self._config

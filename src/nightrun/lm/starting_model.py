@@ -18,7 +18,7 @@ import xxhash
 from nightrun import storage
 from nightrun.config import Config
 from nightrun.config.data import DataConfig
-from nightrun.config.model import SHAPE_KEYS, BaseConfig, LoraConfig, ModelConfig, require_peft
+from nightrun.config.model import SHAPE_KEYS, BaseConfig, LoraConfig, ModelConfig, require_bitsandbytes, require_peft
 from nightrun.config.settled import SettledLora, narrowed
 from nightrun.data.cache.claims import claim
 from nightrun.data.cache.files import cache_folder
@@ -67,6 +67,8 @@ def find_starting_model(
     name, cache = config.model.source, cache_folder(cache_dir).with_name("models")
     if config.model.lora:
         require_peft()
+    if config.model.frozen_form == "nf4":
+        require_bitsandbytes()
     recorded = ModelConfig.model_validate(record.config["model"]).base if record else None
     named = config.model.base if config.model.base and config.model.base.seed in (None, config.seed) else None
     wanted = next((base for base in (recorded, named) if base and base.name == name), None)
@@ -76,6 +78,8 @@ def find_starting_model(
         "native": wanted.native if wanted else True,
     }
     options["seed"] = wanted.seed if wanted and wanted.seed is not None else config.seed
+    if config.model.frozen_form != "fp32":
+        options["narrow"] = True
     try:
         if wanted:
             claim(cache / wanted.digest)
@@ -244,6 +248,12 @@ def model_section(config: Config, start: StartingModel, tokenizer: Tokenizer) ->
         raise InputError(
             f"`model.lora` adapts trained weights, and {name} has none. Remove it, or name a trained model."
         )
+    if model.frozen_form == "nf4" and info.tuned_on_nf4:
+        raise InputError(
+            f"`model.lora.base` is nf4, and {name} was tuned on NF4 weights. Rounding it again would give back nearly "
+            "those weights, and lose what it has learnt. Set `model.lora.base: bf16`, or go on with its adapter by "
+            "`nightrun fork`."
+        )
     lora = model.lora and _settled_lora(model.lora, info, name)
     adapted = lora.rank * sum(sum(info.linears[layer]) for layer in lora.layers_among(info.linears)) if lora else None
     vocab_size = model.vocab_size or max(rows, tokenizer.vocab_size)
@@ -252,6 +262,7 @@ def model_section(config: Config, start: StartingModel, tokenizer: Tokenizer) ->
         if info.native
         else info.parameters + (vocab_size - rows) * own.d_model,
         "adapter_parameters": adapted,
+        "vocabulary_parameters": _vocabulary_parameters(own, info, vocab_size) if lora else None,
         "trained_length": info.trained_length,
     }
     values = {
@@ -262,6 +273,12 @@ def model_section(config: Config, start: StartingModel, tokenizer: Tokenizer) ->
         "base": start.origin.model_copy(update=sizes),
     }
     return model.model_copy(update=values)
+
+
+def _vocabulary_parameters(own: ModelConfig, info: BaseModelInfo, vocab_size: int) -> int:
+    if info.native:
+        return own.spec(vocab_size=vocab_size).vocabulary_parameters()
+    return vocab_size * own.d_model * (1 if info.ties else 2)
 
 
 def data_section(data: DataConfig, start: StartingModel) -> DataConfig:
@@ -288,6 +305,8 @@ def libraries(config: Config) -> tuple[str, ...]:
     base = config.model.base
     if base is None or config.train.device != "cpu":
         return ()
+    if config.model.frozen_form == "nf4":
+        return ("peft", "bitsandbytes")
     return ("peft",) if config.model.lora else () if base.native else ("transformers.modeling_utils",)
 
 

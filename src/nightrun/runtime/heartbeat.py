@@ -51,6 +51,10 @@ class Heartbeat:
             self.enter(interrupted, timed=False)
             self._entered -= spent
 
+    def advance(self) -> None:
+        """Show that the worker has got further within a long phase."""
+        self._cells[_MOVES] += 1
+
     def poll(self) -> None:
         """Show that the worker is alive while it waits."""
         self._cells[_POLLS] += 1

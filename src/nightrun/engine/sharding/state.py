@@ -95,6 +95,7 @@ class ShardedState(TrainState):
         for name, weight in weights.items():
             shape = self.model.get_parameter(name).shape
             weight.copy_(self.factory.starting_weight(seed, name, shape)[self.mesh.shard.rows(shape[0])])
+            self.after_each_weight()
             self.mesh.control.check()
 
     def initialize(self, seed: int) -> None:

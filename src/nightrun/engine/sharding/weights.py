@@ -50,7 +50,7 @@ def _allocate(tensor: Tensor) -> None:
 
 
 class Weight:
-    """One parameter, with this rank's rows of it in fp32."""
+    """One parameter, with this rank's rows of it: in fp32, or as they are if it is a packed, frozen one."""
 
     def __init__(self, given: nn.Parameter, dtype: torch.dtype, shard: Shard, device: torch.device) -> None:
         """`given` loses its values. It stays the model's parameter unless it is on the meta device."""
@@ -61,8 +61,8 @@ class Weight:
             padded[:rows],
             padded[shard.rows(rows)],
         )
-        self.own_rows = torch.empty_like(self._own_part, dtype=torch.float32)
-        self._no_values = padded.new_full((), nan).expand(given.shape)
+        self.own_rows = torch.empty_like(self._own_part, dtype=torch.float32 if dtype.is_floating_point else dtype)
+        self._no_values = padded.new_full((), nan if dtype.is_floating_point else 0).expand(given.shape)
         self.parameter = nn.Parameter(self._no_values, given.requires_grad) if given.is_meta else given
         self._class, self.is_trained = type(self.parameter), given.requires_grad
         self._casts: set[Tensor] = set()
@@ -185,9 +185,12 @@ class Bundle:
 def shard_parameters(model: nn.Module, rounded: Iterable[Tensor], mesh: Mesh) -> dict[Tensor, Weight]:
     """Shard the model's parameters and move its buffers to the device. The result is keyed by the old parameters."""
     in_bf16, device = set(rounded), mesh.shards.device
+
+    def gathered_as(weight: Tensor) -> torch.dtype:
+        return weight.dtype if weight.dtype == torch.int32 else torch.bfloat16 if weight in in_bf16 else torch.float32
+
     weights: dict[Tensor, Weight] = {
-        each: Weight(each, torch.bfloat16 if each in in_bf16 else torch.float32, mesh.shard, device)
-        for each in model.parameters()
+        each: Weight(each, gathered_as(each), mesh.shard, device) for each in model.parameters()
     }
     new: dict[Any, Any] = {each: each.to(device) for each in model.buffers()}
     new |= {old: weight.parameter for old, weight in weights.items()}

@@ -15,6 +15,10 @@ from nightrun.models.lora.location import public_name
 from nightrun.models.lora.training import ADAPTER_CONFIG, Adapter
 
 _MERGE = "Leave out --adapter to export the merged model."
+_ON_NF4 = (
+    "The adapter was trained on its model's weights in NF4. nightrun rounds them again when it reads it. For peft, load "
+    "the model in 4 bits as the adapter's README.md shows, or the logits will differ."
+)
 
 
 def adapter_of(source: Source) -> Adapter:
@@ -35,9 +39,11 @@ def write_adapter(folder: Path, out: Path, adapter: Adapter, dtype: str) -> list
             check_in_range(name, weights[name], dtype)
     name = public_name(adapter.base, out)
     replace(adapter, base=name, weights=weights).save(folder)
+    notes = [_ON_NF4] if adapter.base_form == "nf4" else []
     if not Path(adapter.base).is_dir():
-        return []
+        return notes
     return [
+        *notes,
         f"{ADAPTER_CONFIG} calls the model in {adapter.base} {name}. peft looks for that in the working directory, and "
         "nightrun also in the folders above the adapter. To publish it, publish the model and put its name there."
     ]

@@ -30,6 +30,10 @@ name = "path/to/this/folder"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoPeftModelForCausalLM.from_pretrained(name{})
 model.get_base_model().generation_config = GenerationConfig.from_pretrained(name)"""
+_ROUNDING = {  # what has peft round the model as training did
+    "bf16": 'dtype="bfloat16"',
+    "nf4": 'quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")',
+}
 _CHAT = """\
 messages = [{"role": "user", "content": "Hello!"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
@@ -108,6 +112,9 @@ def _usage(source: Source, adapter: bool) -> list[str]:
     inputs = _CHAT if source.tokenizer.chat_template else _PROMPT
     trust = ", trust_remote_code=True" if has_own_code(source.predictor.module) else ""
     load = (_LOAD_ADAPTER if adapter else _LOAD).format(trust)
+    if adapter and source.adapter and (rounding := _ROUNDING.get(source.adapter.base_form)):
+        load = _LOAD_ADAPTER.format(f"{trust}, {rounding}")
+        load = load.replace("AutoTokenizer, ", "AutoTokenizer, BitsAndBytesConfig, ") if "Bits" in rounding else load
     title = "## Use\n\nThis needs peft, and the model that `adapter_config.json` names." if adapter else "## Use"
     return [title, "\n".join(["```python", load, inputs, _GENERATE, "```"])]
 
@@ -125,6 +132,8 @@ def _training(history: History) -> list[str]:
     ]
     if lora := config["model"].get("lora"):
         rows.append(["LoRA", f"Rank {lora['rank']:d}, alpha {_figure(lora['alpha'], 'g')}"])
+        if (form := lora.get("base", "fp32")) != "fp32":
+            rows.append(["Frozen weights", f"Rounded to {_name(form)}"])
     if history.fingerprint:
         device, precision, release = (_name(history.fingerprint[key]) for key in ("device", "precision", "torch"))
         rows.append(["Computed on", f"{device} in {precision}, with torch {release}"])

@@ -21,6 +21,11 @@ from nightrun.models.loading.end_tokens import GENERATION_CONFIG, write_stop_ids
 from nightrun.models.loading.sources import Source, read_source
 from nightrun.models.lora.training import Adapter
 
+_MERGED_NF4 = (
+    "The adapter is merged into the NF4 weights that it was trained on. Rounding the result to NF4 again would undo "
+    "most of the tuning, so to serve it in 4 bits, export with --adapter."
+)
+
 
 def export_huggingface(
     model: str | Path,
@@ -47,6 +52,7 @@ def export_huggingface(
             if isinstance(module, Decoder):
                 module.architecture.formats().check_hf_export(source.name, module.spec)
             round_weights(module, dtype)
+            notes += [_MERGED_NF4] if source.adapter and source.adapter.base_form == "nf4" else []
         reference = Reference.of(predictor, context) if check else None
         if not adapter:
             write_model(folder, module, dtype, context)

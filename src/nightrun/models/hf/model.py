@@ -261,6 +261,19 @@ def set_parameter(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
 
 
 @contextmanager
+def matrices_in(dtype: torch.dtype) -> Iterator[None]:
+    """Has `from_pretrained` load matrices in this type, and all else as asked. It follows the unset parameters."""
+
+    def narrowed(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> Any:
+        if parameter is None or not parameter.is_meta or parameter.ndim < 2 or parameter.dtype != torch.float32:
+            return None
+        return None if dtype == torch.float32 else nn.Parameter(parameter.to(dtype), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(narrowed):
+        yield
+
+
+@contextmanager
 def _parameters_on_meta() -> Iterator[None]:
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:

@@ -44,9 +44,8 @@ def matrices_as_autocast(module: nn.Module, device: str) -> Iterator[None]:
     Sharding holds them in bf16, and otherwise they are in fp32. The compiler must not see that difference: it would
     fuse two graphs in two ways, with different bits.
     """
-    layers: list[Any] = [
-        each for each in module.modules() if isinstance(each, Linear) and torch.is_autocast_enabled(device)
-    ]
+    unpacked = (each for each in module.modules() if isinstance(each, Linear) and "weight" in each._parameters)
+    layers: list[Any] = list(unpacked) if torch.is_autocast_enabled(device) else []
     weights, dtype = [layer.weight for layer in layers], torch.get_autocast_dtype(device)
     try:
         for layer, weight in zip(layers, weights, strict=True):

@@ -1,7 +1,7 @@
 """Builds the model of a run that starts from a pinned one, whose tensors are written and read one at a time."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +17,8 @@ from nightrun.models.hf.model import HFModel, empty_network, set_parameter
 from nightrun.models.interface import CausalLM
 from nightrun.models.loading.end_tokens import inherit_settings
 from nightrun.models.loading.model_files import ModelFiles
+from nightrun.models.lora.frozen import frozen_weights
+from nightrun.models.lora.frozen_layers import Packed
 from nightrun.models.lora.training import add_adapters, is_adapter_weight, starting_adapter_weight
 from nightrun.store.checkpoints.base_model import BaseModelInfo, read_base_info
 
@@ -51,8 +53,11 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[s
     return places
 
 
-def read_weight(folder: Path, info: BaseModelInfo, name: str, shape: torch.Size) -> Tensor:
-    """Reads and checks one tensor, as fp32 if it is a float. Rows that the vocabulary has grown by are the mean."""
+def read_weight(folder: Path, info: BaseModelInfo, name: str, shape: Sequence[int], *, widens: bool = True) -> Tensor:
+    """Reads and checks one tensor, as fp32 if it is a float. Rows that the vocabulary has grown by are the mean.
+
+    Unless it `widens`, the tensor may keep the type that it is stored in.
+    """
     file, checksum = info.tensors[name]
     fix = "The same `nightrun train` command puts it back if it can."
     try:
@@ -62,7 +67,8 @@ def read_weight(folder: Path, info: BaseModelInfo, name: str, shape: torch.Size)
         raise RunFailed(f"The starting weights in {folder} cannot be read ({error}). {fix}") from error
     if _checksum(tensor) != checksum:
         raise RunFailed(f"The starting weights in {folder} are damaged: {name} does not match its checksum. {fix}")
-    tensor = tensor.float() if tensor.is_floating_point() else tensor
+    if tensor.is_floating_point() and (widens or tensor.shape != shape):
+        tensor = tensor.float()
     if tensor.shape == shape:
         return tensor
     mean = torch.from_numpy(tensor.numpy().mean(0, "float64", keepdims=True)).float()  # whatever the threads
@@ -84,14 +90,21 @@ def _checksum(tensor: Tensor) -> str:
 class PinnedBuilder:
     """Builds the model of a run that has `model.from`, from the run's pinned copy of it."""
 
-    def __init__(self, folder: Path, model: ModelConfig | None = None, seq_len: int | None = None) -> None:
-        """`model` is a run's resolved section. Without it, this is the pinned model as it is."""
+    def __init__(
+        self, folder: Path, model: ModelConfig | None = None, seq_len: int | None = None, *, form: str | None = None
+    ) -> None:
+        """`model` is a run's resolved section. Without it, this is the pinned model as it is.
+
+        `form` says how frozen weights are held, if not as in `model.lora.base`.
+        """
         self.folder, self.info = folder, (info := read_base_info(folder))
         keys = {"from": str(folder), "architecture": info.architecture, **info.settings}
         self._model = model or ModelConfig.model_validate(keys)
         trained_length = seq_len if seq_len and info.seed is not None else info.trained_length
         spec = self._model.spec(seq_len=trained_length, max_length=info.max_length) if info.native else None
         self._spec = spec.trained_at(seq_len) if spec and seq_len else spec
+        self._form = form or self._model.frozen_form
+        self._packed: dict[str, Packed] = {}  # by the names of the parameters that `empty` has packed
 
     def empty(self) -> CausalLM:
         """Returns the model in training mode, on the meta device. The parameters to be trained require a gradient."""
@@ -108,18 +121,23 @@ class PinnedBuilder:
                     buffer.copy_(read_weight(self.folder, self.info, name, buffer.shape))
         if self._model.lora:
             add_adapters(model.base_network(), self._model.lora, self.info)
+        packed = {each.hold(): each.packed for each in frozen_weights(model.base_network(), self._form)}
+        self._packed = {name: packed[each] for name, each in model.named_parameters() if each in packed}
         for parameter in model.parameters():
             parameter.requires_grad &= parameter.numel() > 0
         return model.train()
 
     def starting_weight(self, seed: int, name: str, shape: torch.Size) -> Tensor:
-        """Returns the whole tensor, in fp32 on the CPU. `name` is that of a parameter of `empty`'s model."""
+        """Returns the whole tensor, on the CPU, in fp32 or packed. `name` is that of a parameter of `empty`'s model."""
         if self._model.lora and is_adapter_weight(name):
             return starting_adapter_weight(seed, name, shape)
         if self._spec and self.info.seed is not None:
             return decoder_type(self._spec).starting_weight(self._spec, self.info.seed, name, shape)
-        stored = name if self._spec else name.removeprefix("network.")
-        return read_weight(self.folder, self.info, stored.replace(".base_layer.", "."), shape)
+        stored = (name if self._spec else name.removeprefix("network.")).replace(".base_layer.", ".")
+        if packed := self._packed.get(name):
+            stored = stored.removesuffix("_packed")
+            return packed.pack(read_weight(self.folder, self.info, stored, packed.shape, widens=False))
+        return read_weight(self.folder, self.info, stored, shape)
 
     def with_weights(self, trained: Mapping[str, Tensor]) -> CausalLM:
         """Returns the model in evaluation mode, with these tensors uncopied and the pinned ones for the rest."""

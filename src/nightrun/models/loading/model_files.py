@@ -67,6 +67,11 @@ class ModelFiles:
                 return {name: tensor for path in self._shards(index) for name, tensor in read_tensors(path).items()}
         raise InputError(f"{self.name} holds no weights ({' or '.join(_WEIGHT_FILES)}). Copy or export it again.")
 
+    def stored_dtype(self) -> torch.dtype:
+        """Returns the type of 16 bits that all the stored matrices have, or else fp32."""
+        found = {each.dtype for each in self.map_weights().values() if each.ndim > 1 and each.is_floating_point()}
+        return found.pop() if found in ({torch.bfloat16}, {torch.float16}) else torch.float32
+
     def _shards(self, index: dict[str, Any]) -> list[Path]:
         weight_map = index.get("weight_map")
         if not isinstance(weight_map, dict):

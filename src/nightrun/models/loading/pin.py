@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,9 +23,11 @@ from nightrun.models.hf.predictor import quiet_transformers
 from nightrun.models.loading.builder import PinnedBuilder, write_weights
 from nightrun.models.loading.end_tokens import GENERATION_CONFIG, read_stop_ids, write_stop_ids
 from nightrun.models.loading.model_files import ModelFiles, first_line
-from nightrun.models.loading.sources import is_adapter, is_run, read_native, read_source, run_of
+from nightrun.models.loading.sources import Source, is_adapter, is_run, read_native, read_source, run_of
 from nightrun.models.loading.untrained import config_alone, read_untrained
-from nightrun.store.checkpoints.base_model import BaseModelInfo, seal_base
+from nightrun.models.lora.frozen import frozen_weights, linear_layers
+from nightrun.models.lora.frozen_layers import is_conv1d
+from nightrun.store.checkpoints.base_model import INFO_FILE, BaseModelInfo, read_base_info, seal_base
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -39,11 +40,12 @@ _USUAL_LENGTH = 2048
 
 
 def pin(
-    name: str, folder: Path, *, trust_remote_code: bool = False, native: bool = True, seed: int = 0
+    name: str, folder: Path, *, trust_remote_code: bool = False, native: bool = True, seed: int = 0, narrow: bool = False
 ) -> dict[str, Any]:
     """Fills the empty `folder`. Returns its digest, its own loss, and for a run the step that was taken, and why.
 
-    `native` is as in `read_source`. `seed` matters only for a config.json without weights.
+    `native` is as in `read_source`. `seed` matters only for a config.json without weights. With `narrow`, a class
+    of transformers is tried with its matrices in bf16, which needs half the memory and gives the same copy.
     """
     with config_alone(name) as alone:
         files = alone or ModelFiles(str(run_of(name).tokenizer) if is_run(name) else name)
@@ -53,22 +55,29 @@ def pin(
         if alone:
             source = read_untrained(name, alone, seed, trust_remote_code=trust_remote_code)
         else:
-            source = read_source(name, trust_remote_code=trust_remote_code, native=native, as_stored=True)
+            source = read_source(name, trust_remote_code=trust_remote_code, native=native, as_stored=True, narrow=narrow)
         network, predictor, tokenizer = source.predictor.module, source.predictor, source.tokenizer
         _copy_tokenizer_files(files, folder)
     is_ours = isinstance(network, Decoder)
-    info = _pin_decoder(network, folder) if isinstance(network, Decoder) else _pin_hf(network, folder)
+    info = _pin_decoder(network, folder) if isinstance(network, Decoder) else _pin_hf(network, folder, narrow)
     max_length = None if alone and is_ours else predictor.max_length  # A new model's length is the one it trains at.
     info = replace(info, max_length=max_length, reach=predictor.reach, seed=seed if alone else None)
+    info = replace(info, tuned_on_nf4=_was_tuned_on_nf4(name, source))
     _check_tokenizer_files(tokenizer, folder)
     if is_ours and _lacks_stop_ids(folder, predictor.stop_ids):
         write_stop_ids(folder, predictor.stop_ids)
     digest = seal_base(folder, replace(info, start_ids=tokenizer.start_ids) if tokenizer else info)
     own_loss = None if is_ours else find_own_loss(network)
     if not is_ours:
-        _check_rebuilt(network, folder)
+        _check_rebuilt(network, folder, "bf16" if narrow else "fp32")
     notes = [*source.selection.notes] if source.selection else []
     return {"digest": digest, "step": source.step, "notes": notes, "own_loss": own_loss and own_loss.model_dump()}
+
+
+def _was_tuned_on_nf4(name: str, source: Source) -> bool:
+    earlier = run_of(name).base if is_run(name) else Path(name)
+    inherits = os.path.isfile(earlier / INFO_FILE) and read_base_info(earlier).tuned_on_nf4
+    return inherits or (source.adapter is not None and source.adapter.base_form == "nf4")
 
 
 def _pin_mpt_folder(files: ModelFiles, config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -137,20 +146,40 @@ def _pin_decoder(model: Decoder, folder: Path) -> BaseModelInfo:
         settings={key: settings[key] for key in keys},
         parameters=spec.parameters(),
         trained_length=spec.seq_len,
-        linears=_linears(model, getattr(model, "lm_head", None)),
+        linears=_linears(model),
         tensors={} if model.head_weight().is_meta else write_weights(folder, model.named_parameters()),
     )
 
 
-def _pin_hf(network: Any, folder: Path) -> BaseModelInfo:
+def _pin_hf(network: Any, folder: Path, narrow: bool) -> BaseModelInfo:
+    info, kept, weights = describe_hf(network), network.state_dict().keys(), list(network.named_parameters())
+    if narrow:
+        _hold_in_bf16(network)
     with quiet_transformers():
         self_checks.check_trainable(network)
         packing, plain_head = self_checks.way_of_packing(network), self_checks.has_plain_head(network)
+    tensors = ((name, _widened(each)) for name, each in (*weights, *network.named_buffers()) if name in kept)
+    own_code, places = _write_configs(network, folder), write_weights(folder, tensors)
+    return replace(info, packing=packing, plain_head=plain_head, own_code=own_code, tensors=places)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A weight that was loaded in 16 bits is written as if it had been loaded in fp32."""
+    return tensor.float() if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else tensor
+
+
+def _hold_in_bf16(network: nn.Module) -> None:
+    """The embedding stays a plain weight, so that every model has one whose gradient shows its own loss."""
+    for weight in frozen_weights(network, "bf16"):
+        weight.round() if weight.is_vocabulary else weight.hold()
+    network.float()
+
+
+def describe_hf(network: Any) -> BaseModelInfo:
+    """Returns what follows from the config of a model in a class of transformers. It may be on the meta device."""
     config, (vocab_size, width) = network.config.get_text_config(), network.get_input_embeddings().weight.shape
     first_names = {parameter: name for name, parameter in network.named_parameters()}
     every_name = network.named_parameters(remove_duplicate=False)
-    kept = network.state_dict().keys()
-    tensors: Iterable[tuple[str, Tensor]] = [*network.named_parameters(), *network.named_buffers()]
     return BaseModelInfo(
         architecture=network.config.model_type,
         settings={
@@ -162,12 +191,8 @@ def _pin_hf(network: Any, folder: Path) -> BaseModelInfo:
         },
         parameters=sum(parameter.numel() for parameter in first_names),
         trained_length=_whole_number(config, "max_position_embeddings", _USUAL_LENGTH),
-        linears=_linears(network, network.get_output_embeddings()),
-        packing=packing,
-        plain_head=plain_head,
-        own_code=_write_configs(network, folder),
+        linears=_linears(network),
         ties={name: first_names[parameter] for name, parameter in every_name if name != first_names[parameter]},
-        tensors=write_weights(folder, ((name, tensor) for name, tensor in tensors if name in kept)),
     )
 
 
@@ -176,16 +201,11 @@ def _whole_number(config: Any, key: str, default: int) -> int:
     return value if isinstance(value, int) and value > 0 else default
 
 
-def _linears(network: nn.Module, head: nn.Module | None) -> dict[str, list[int]]:
-    """Lists the layers that LoRA can adapt. The head and experts' routers are often read without being called."""
-    found = {}
-    module: Any
-    for name, module in network.named_modules():
-        if isinstance(module, nn.Linear) and module is not head and not name.endswith((".gate", ".router")):
-            found[name] = [module.in_features, module.out_features]
-        elif type(module).__name__ == "Conv1D":  # GPT-2's transposed Linear
-            found[name] = list(module.weight.shape)
-    return found
+def _linears(network: nn.Module) -> dict[str, list[int]]:
+    return {
+        name: list(layer.weight.shape) if is_conv1d(layer) else [layer.in_features, layer.out_features]
+        for name, layer in linear_layers(network).items()
+    }
 
 
 def _write_configs(network: Any, folder: Path) -> bool:
@@ -211,13 +231,13 @@ def _write_configs(network: Any, folder: Path) -> bool:
 
 
 @torch.no_grad()
-def _check_rebuilt(network: Any, folder: Path) -> None:
+def _check_rebuilt(network: Any, folder: Path, form: str) -> None:
     """Checks that the model that workers build from the folder gives the logits of the one that was loaded here."""
     ids = self_checks.probe_ids(network)
     expected = network(input_ids=ids, use_cache=False).logits
     network.to("meta")  # so that only one is in memory
     try:
-        found = PinnedBuilder(folder).with_weights({})(ids, None, logits=True)
+        found = PinnedBuilder(folder, form=form).with_weights({})(ids, None, logits=True)
     except Exception as error:  # each architecture objects in its own way
         problem = first_line(error)
     else:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from nightrun.engine.tasks.loading import model_of_run
 from nightrun.engine.tasks.model_factory import CONSTANTS, is_spec_of_own_model
 from nightrun.errors import InputError
 from nightrun.models.decoder import Decoder, decoder_type
+from nightrun.models.hf.model import matrices_in
 from nightrun.models.hf.predictor import HFPredictor, check_causal, check_settings_files, load_with_transformers
 from nightrun.models.loading.builder import PinnedBuilder
 from nightrun.models.loading.end_tokens import add_stop_ids, inherit_settings, read_stop_ids
@@ -53,13 +55,14 @@ class Source:
 
 
 def read_source(
-    model: str | Path, *, trust_remote_code: bool = False, native: bool = True, as_stored: bool = False
+    model: str | Path, *, trust_remote_code: bool = False, native: bool = True, as_stored: bool = False, narrow: bool = False
 ) -> Source:
     """Reads a run or `RUN@STEP`, a model's folder, a Hugging Face name, or a peft adapter, in fp32 on the CPU.
 
     LoRA's adapters are folded into `predictor.module`, and `adapter.save(folder)` writes them alone for peft. Without
     `native`, a checkpoint is left to transformers' class even if one of our architectures could compute it. With
-    `as_stored`, the weights of such a checkpoint may keep their type, and stay on the disk until they are used.
+    `as_stored`, the weights of such a checkpoint may keep their type, and stay on the disk until they are used. With
+    `narrow`, the matrices of transformers' class may do the same, and that model cannot be run as it is.
     """
     name, trusted = os.path.expanduser(model), trust_remote_code or os.environ.get(TRUST_VARIABLE) == "1"
     if is_run(name):
@@ -76,7 +79,8 @@ def read_source(
         check_causal(name, config)
     check_settings_files(files)
     tokenizer = tokenizer_of_model(name, trust_remote_code=trust_remote_code)
-    return Source(name, HFPredictor(load_with_transformers(name, trust_remote_code=own_code)), tokenizer)
+    with matrices_in(files.stored_dtype()) if narrow else nullcontext():
+        return Source(name, HFPredictor(load_with_transformers(name, trust_remote_code=own_code)), tokenizer)
 
 
 def read_native(files: ModelFiles, config: dict[str, Any], *, as_stored: bool = False) -> Decoder | None:
@@ -166,7 +170,7 @@ def _read_run(name: str, trusted: bool) -> Source:
         if run.base.is_dir():
             inherit_settings(ours, ModelFiles(str(run.base)))
         return Source(name, ours.predictor(), tokenizer, saved.selection)
-    builder = _trusted(name, PinnedBuilder(run.base, section, record.config["data"]["seq_len"]), trusted)
+    builder = _trusted(name, PinnedBuilder(run.base, section, record.config["data"]["seq_len"], form="fp32"), trusted)
     model, info = builder.with_weights(saved.weights), builder.info
     base = _base_name(run, section.base)
     adapter = merge_adapters(model.base_network(), section.lora, info, base) if section.lora else None

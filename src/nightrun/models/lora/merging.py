@@ -16,8 +16,9 @@ from nightrun.models.decoder import Decoder
 from nightrun.models.hf.predictor import quiet_transformers
 from nightrun.models.loading.model_files import ModelFiles, first_line, read_tensors
 from nightrun.models.lora import reshaping
+from nightrun.models.lora.frozen import round_base
 from nightrun.models.lora.settings import describe
-from nightrun.models.lora.training import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from nightrun.models.lora.training import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, base_form_of
 
 _TOLERANCE = 1e-4  # as a share of the largest logit, or of 1 if that is smaller
 _PROBE_TOKENS = 16
@@ -50,6 +51,7 @@ def merge_adapter_folder(
         raise InputError(f"{files.name} holds no weights ({ADAPTER_WEIGHTS} or adapter_model.bin). Copy it again.")
     weights = {name: each.float() if each.is_floating_point() else each for name, each in read_tensors(file).items()}
     _check_weights(files.name, weights, settings)
+    round_base(model, base_form := base_form_of(file))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_transformers(), _warnings_as_errors():
             formats = model.architecture.formats() if isinstance(model, Decoder) else None
@@ -81,7 +83,7 @@ def merge_adapter_folder(
             f"The adapter {files.name} {problem} {base}: {first_line(error)[:400]}. "
             f"It has {describe(settings) or 'the default settings'}. {fix}."
         ) from error
-    return merged, Adapter(base, settings, weights)
+    return merged, Adapter(base, settings, weights, base_form)
 
 
 def _check_weights(name: str, weights: Mapping[str, Tensor], settings: dict[str, Any]) -> None:

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from nightrun.config.model import LoraConfig, require_peft
 from nightrun.config.settled import SettledLora, narrowed
+from nightrun.errors import InputError
 from nightrun.files import write_atomically
 from nightrun.models.decoder import Decoder, seeded_generator
+from nightrun.models.lora.frozen import round_base
 from nightrun.models.lora.reshaping import untie
 from nightrun.store.checkpoints.base_model import BaseModelInfo
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_FORM_KEY = "nightrun_base"  # in the weights' header, as peft warns of any key in its config that it does not know
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,29 @@ class Adapter:
     """The model that it applies to: a Hugging Face name or a folder."""
     settings: dict[str, Any]
     weights: Mapping[str, Tensor]  # under peft's names
+    base_form: str = "fp32"
+    """What that model's weights were rounded to when the adapter was trained, as in `model.lora.base`."""
 
     def save(self, folder: str | Path) -> None:
         """Writes what `peft.PeftModel.from_pretrained` reads."""
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
         # safetensors takes no tensors that share memory, as tied ones do.
         weights = {name: each.clone(memory_format=torch.contiguous_format) for name, each in self.weights.items()}
-        write_atomically(folder / ADAPTER_WEIGHTS, save(weights, {"format": "pt"}))
+        header = {"format": "pt"} | ({} if self.base_form == "fp32" else {_FORM_KEY: self.base_form})
+        write_atomically(folder / ADAPTER_WEIGHTS, save(weights, header))
         settings = {**self.settings, "base_model_name_or_path": self.base}
         write_atomically(folder / ADAPTER_CONFIG, json.dumps(settings, indent=2) + "\n")
+
+
+def base_form_of(file: Path) -> str:
+    """Returns the `base_form` of the adapter with this file of weights, which must be readable."""
+    if file.suffix != ".safetensors":
+        return "fp32"
+    with safe_open(file, "pt") as stored:
+        form = (stored.metadata() or {}).get(_FORM_KEY, "fp32")
+    if form not in ("fp32", "bf16", "nf4"):
+        raise InputError(f"{file} was trained on weights in {form[:40]!r}, which is unknown here. Upgrade nightrun.")
+    return form
 
 
 def add_adapters(network: nn.Module, lora: LoraConfig, info: BaseModelInfo) -> None:
@@ -81,7 +99,11 @@ def starting_adapter_weight(seed: int, name: str, shape: torch.Size) -> Tensor:
 
 
 def merge_adapters(network: nn.Module, lora: LoraConfig, info: BaseModelInfo, base: str) -> Adapter:
-    """Leaves the network as a plain one of its class, and returns what was folded into it."""
+    """Leaves a network in fp32 as a plain one of its class, and returns what was folded into it.
+
+    The adapters were trained on the rounded weights, so it is those that they are added to.
+    """
+    round_base(network, lora.base)
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "inference_mode": True}
     weights = {
         f"base_model.model.{name.replace('.default.', '.')}": weight.detach()
@@ -89,7 +111,7 @@ def merge_adapters(network: nn.Module, lora: LoraConfig, info: BaseModelInfo, ba
         if is_adapter_weight(name)
     }
     weights |= _grown_vocabulary(network, info)
-    adapter = Adapter(base, settings | _settings(network, lora, info), weights)
+    adapter = Adapter(base, settings | _settings(network, lora, info), weights, lora.base)
     layers: dict[str, Any] = {name: network.get_submodule(name) for name in lora.layers_among(info.linears)}
     untie(network, [layer.get_base_layer() for layer in layers.values()])
     for name, layer in layers.items():

@@ -87,7 +87,8 @@ class GlooTransport:
         return _Call(work, _copy_back(staged if source == self._rank else tensor, staged))
 
     def start_all_gather(self, by_rank: Sequence[Tensor]) -> _Call:
-        """The tensors travel as one, since each call costs a trip round the ring."""
+        """The tensors travel as one, since each call costs a trip round the ring. They may be of several types."""
+        by_rank = [each.view(torch.uint8) for each in by_rank]
         sent = _on_host(torch.cat([each[self._rank] for each in by_rank]))
         received = sent.new_empty(self._size, len(sent))
 

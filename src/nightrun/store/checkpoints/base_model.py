@@ -32,12 +32,13 @@ class BaseModelInfo:
     tensors: dict[str, list[str]] = field(default_factory=dict)  # each one's file and checksum
     native: bool = False  # nightrun's own implementation computes it
     seed: int | None = None  # of its starting weights, if it came as a config.json alone
+    tuned_on_nf4: bool = False  # its weights are NF4's values plus what tuning has added
 
 
 def seal_base(folder: Path, info: BaseModelInfo) -> str:
     """Writes `info` and the checksums, and returns the folder's digest."""
     # A stored run finds its model again by the digest, so a key is left out where the reader can infer it.
-    inferred = {"native": _is_always_native(info.architecture), "seed": None}
+    inferred = {"native": _is_always_native(info.architecture), "seed": None, "tuned_on_nf4": False}
     content = {key: value for key, value in asdict(info).items() if (key, value) not in inferred.items()}
     write_versioned(folder / INFO_FILE, FORMAT, content)
     for file in folder.iterdir():
