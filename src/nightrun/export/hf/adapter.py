@@ -16,8 +16,8 @@ from nightrun.models.lora.training import ADAPTER_CONFIG, Adapter
 
 _MERGE = "Leave out --adapter to export the merged model."
 _ON_NF4 = (
-    "The adapter was trained on its model's weights in NF4. nightrun rounds them again when it reads it. For peft, load "
-    "the model in 4 bits as the adapter's README.md shows, or the logits will differ."
+    "The adapter was trained on its model's weights in NF4. nightrun rounds them again when it reads it. For peft, "
+    "load the model in 4 bits as the adapter's README.md shows, or the logits will differ."
 )
 
 
@@ -45,7 +45,7 @@ def write_adapter(folder: Path, out: Path, adapter: Adapter, dtype: str) -> list
     return [
         *notes,
         f"{ADAPTER_CONFIG} calls the model in {adapter.base} {name}. peft looks for that in the working directory, and "
-        "nightrun also in the folders above the adapter. To publish it, publish the model and put its name there."
+        "nightrun also in the folders above the adapter. To publish it, publish the model and put its name there.",
     ]
 
 

@@ -40,7 +40,13 @@ _USUAL_LENGTH = 2048
 
 
 def pin(
-    name: str, folder: Path, *, trust_remote_code: bool = False, native: bool = True, seed: int = 0, narrow: bool = False
+    name: str,
+    folder: Path,
+    *,
+    trust_remote_code: bool = False,
+    native: bool = True,
+    seed: int = 0,
+    narrow: bool = False,
 ) -> dict[str, Any]:
     """Fills the empty `folder`. Returns its digest, its own loss, and for a run the step that was taken, and why.
 
@@ -55,7 +61,9 @@ def pin(
         if alone:
             source = read_untrained(name, alone, seed, trust_remote_code=trust_remote_code)
         else:
-            source = read_source(name, trust_remote_code=trust_remote_code, native=native, as_stored=True, narrow=narrow)
+            source = read_source(
+                name, trust_remote_code=trust_remote_code, native=native, as_stored=True, narrow=narrow
+            )
         network, predictor, tokenizer = source.predictor.module, source.predictor, source.tokenizer
         _copy_tokenizer_files(files, folder)
     is_ours = isinstance(network, Decoder)

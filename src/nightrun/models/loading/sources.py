@@ -55,7 +55,12 @@ class Source:
 
 
 def read_source(
-    model: str | Path, *, trust_remote_code: bool = False, native: bool = True, as_stored: bool = False, narrow: bool = False
+    model: str | Path,
+    *,
+    trust_remote_code: bool = False,
+    native: bool = True,
+    as_stored: bool = False,
+    narrow: bool = False,
 ) -> Source:
     """Reads a run or `RUN@STEP`, a model's folder, a Hugging Face name, or a peft adapter, in fp32 on the CPU.
 

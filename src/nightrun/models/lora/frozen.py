@@ -72,7 +72,9 @@ def frozen_weights(network: nn.Module, base: str) -> list[FrozenWeight]:
     found = []
     for weight, places in owners.items():
         layer, name = places[0]
-        is_vocabulary = any(own == "weight" and (isinstance(each, nn.Embedding) or each is head) for each, own in places)
+        is_vocabulary = any(
+            own == "weight" and (isinstance(each, nn.Embedding) or each is head) for each, own in places
+        )
         is_stack = weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(layer, _CONVOLUTIONS)
         if weight.numel() and (is_vocabulary or is_stack or (layer in linears and name == "weight")):
             packed = Packed("bf16" if is_vocabulary else base, tuple(weight.shape), is_conv1d(layer))
