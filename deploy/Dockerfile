@@ -5,8 +5,9 @@ FROM python:3.12-slim
 
 # Triton, behind torch.compile and fused attention, builds its launchers with a C compiler.
 # NCCL loads libibverbs and its drivers for InfiniBand and RoCE, and falls back on TCP without them.
+# `nightrun eval --run-code` needs bubblewrap, and a pod that may make user namespaces.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ libibverbs1 ibverbs-providers librdmacm1 \
+    && apt-get install --yes --no-install-recommends bubblewrap g++ libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 
 ARG EXTRAS=alerts,gpu,kubernetes,lora,mlflow,prometheus,s3,sentencepiece,tensorboard,wandb

@@ -33,13 +33,21 @@ def evaluate(
         list[str] | None, typer.Option(metavar="MODEL", help="Another model to show beside it. Repeat for more.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first rows of each task.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Chooses the solved examples.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the solved examples and samples of code.")] = 0,
     answer_tokens: Annotated[
         int | None,
         typer.Option(
             min=1, max=65_536, help="The most to write for a row. Default: at least 1,024 for reasoning, or else 64."
         ),
     ] = None,
+    run_code: Annotated[
+        bool, typer.Option("--run-code", help="Score programming tasks, by running the model's code in a sandbox.")
+    ] = False,
+    code_samples: Annotated[int, typer.Option(min=1, max=10_000, help="Programs for each problem, for pass@k.")] = 1,
+    code_temperature: Annotated[float | None, typer.Option(help="Default: 0 for one sample, or else 0.8.")] = None,
+    code_seconds: Annotated[float, typer.Option(help="A program's limit on time, running or asleep.")] = 10,
+    code_memory: Annotated[str, typer.Option(metavar="SIZE", help="A program's limit on memory.")] = "1GiB",
+    code_processes: Annotated[int, typer.Option(min=1, max=256, help="A program's limit on processes.")] = 16,
     encoding: Encoding = None,
     samples: Annotated[Path | None, typer.Option(help="Write each scored row's log-likelihoods here.")] = None,
     answers: Annotated[Path | None, typer.Option(help="Write each generated answer here.")] = None,
@@ -50,6 +58,7 @@ def evaluate(
 ) -> None:
     """Score a model on in-context tasks."""
     from nightrun.evals.kinds import Options
+    from nightrun.evals.programs.options import CodeOptions, limits_of
     from nightrun.evals.reading import read_task_sets
     from nightrun.observe.progress import display_for
     from nightrun.observe.scores import describe_scores
@@ -62,6 +71,9 @@ def evaluate(
         answer_tokens=answer_tokens,
         encoding=encoding,
         chat_template=chat_template,
+        code=CodeOptions(
+            run_code, code_samples, code_temperature, limits_of(code_seconds, code_memory, code_processes)
+        ),
     )
     sets = read_task_sets(tasks, options)
     _check_outputs([file for file in (samples, answers) if file], [file for each in sets for file in each.files])

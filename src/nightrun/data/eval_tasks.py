@@ -1,4 +1,4 @@
-"""Reads evaluation tasks in llm-foundry's four forms, for scoring and for removing their text from training data."""
+"""Reads evaluation tasks in llm-foundry's forms, for scoring and for removing their text from training data."""
 
 import ast
 import difflib
@@ -117,6 +117,7 @@ class Form(StrEnum):
     SCHEMA = "schema"
     LANGUAGE_MODELING = "language_modeling"
     GENERATION = "generation"
+    PROGRAMMING = "programming"
 
     @property
     def has_choices(self) -> bool:
@@ -140,10 +141,13 @@ _TASK_FIELDS = tuple(dict.fromkeys(name for names in (*_FIELDS.values(), *_OPTIO
 _QUESTION_FIELDS = ("question", "passage", "paragraph", "article", "story", "instruction", "input", "prompt", "options")
 _ANSWER_FIELDS = ("answers", "alias", "cot", "chain of thought", "chain-of-thought")
 _NAMES = (*_TASK_FIELDS, *_QUESTION_FIELDS, *_ANSWER_FIELDS)
+_PROGRAM_FIELDS = ("prompt", "test", "entry_point")
+_COLUMNS = (*_NAMES, *_PROGRAM_FIELDS, "canonical_solution", "language")
+_FORM_FIELDS = {**_FIELDS, Form.PROGRAMMING: _PROGRAM_FIELDS}
 _SUFFIXES = "jsonl?|ndjson|txt|csv|tsv|parquet|arrow|feather|gz|zst|bz2|xz"
 _FORMS = (
     "`query`, `choices` and `gold`; `context_options`, `continuation` and `gold`; "
-    "`context` and `continuation`; or `context` and `answer`"
+    "`context` and `continuation`; `context` and `answer`; or `prompt`, `test` and `entry_point`"
 )
 
 
@@ -159,6 +163,9 @@ class Row:
     reasoning: str = ""
     category: str = ""
     line: int = 0
+    # In a programming task, `tests` defines `check`, which is called with the function named `entry_point`.
+    tests: str = ""
+    entry_point: str = ""
 
     @property
     def candidates(self) -> list[tuple[str, str]]:
@@ -171,6 +178,7 @@ class Task:
 
     location: str
     rows: tuple[Row, ...]
+    named: bool = True  # and not only found in a folder or by a glob
 
     @property
     def form(self) -> Form:
@@ -190,7 +198,7 @@ def read_tasks(paths: Sequence[str], *, labelled: bool = True, encoding: str | N
     files = [file for file in find_inputs(list(paths), encoding) if file.named or _is_meant_as_task(file)]
     if not files:
         raise InputError(f"There is no evaluation task in {', '.join(paths)}. Name the tasks' .jsonl files.")
-    tasks = [Task(file.location, tuple(_read_rows(file, labelled))) for file in files]
+    tasks = [Task(file.location, tuple(_read_rows(file, labelled)), file.named) for file in files]
     for task in tasks:
         if not task.rows:
             raise InputError(f"The task {task.location} is empty. Put rows in it, or leave it out.")
@@ -198,7 +206,8 @@ def read_tasks(paths: Sequence[str], *, labelled: bool = True, encoding: str | N
 
 
 def form_of(fields: dict[str, Any]) -> Form | None:
-    return next((form for form, names in _FIELDS.items() if all(fields.get(name) is not None for name in names)), None)
+    forms = (form for form, names in _FORM_FIELDS.items() if all(fields.get(name) is not None for name in names))
+    return next(forms, None)
 
 
 def _is_meant_as_task(file: InputFile) -> bool:
@@ -208,7 +217,7 @@ def _is_meant_as_task(file: InputFile) -> bool:
     name = re.sub(r"(?i)\.(gz|zst|bz2|xz)$", "", PurePath(bare_path(file.location)).name)
     if file.format == "text" and PurePath(name).suffix.lower() not in ("", ".txt", ".xlsx", ".xls", ".ods"):
         return False
-    with reading(file), open_records(file, _NAMES) as content:
+    with reading(file), open_records(file, _COLUMNS) as content:
         first = [record.content for record in islice(content.records or (), 2)]
     return len(first) > 1 or any(isinstance(each, BadRecord) or set(map(folded, each)) & set(_NAMES) for each in first)
 
@@ -219,7 +228,7 @@ def _read_rows(file: InputFile, labelled: bool) -> Iterator[Row]:
     file = replace(file, format="jsonl") if file.format == "text" else file
     first: Row | None = None
     golds_are_choices, doubtful = labelled, ""
-    with reading(file), open_records(file, _NAMES) as content:
+    with reading(file), open_records(file, _COLUMNS) as content:
         for record in content.records or ():
             try:
                 fields = _fields(record.content)
@@ -252,11 +261,12 @@ def _fields(content: dict[str, Any] | BadRecord) -> dict[str, Any]:
     if isinstance(content, BadRecord):
         raise BadRecord(re.sub(r', such as \{"text".*', ".", str(content)))
     fields: dict[str, Any] = {}
+    is_program = set(_PROGRAM_FIELDS) <= set(map(folded, content))
     for key, value in content.items():
         # A table gives every row every column, so a second, empty column of that name is not a duplicate.
         if (name := folded(key)) not in fields or fields[name] is None:
             fields[name] = value
-        elif name in _TASK_FIELDS and value is not None:
+        elif (name in _TASK_FIELDS or (name in _PROGRAM_FIELDS and is_program)) and value is not None:
             raise BadRecord(f"it has `{name}` more than once. Keep one.")
     return fields
 
@@ -265,12 +275,14 @@ def _row(fields: dict[str, Any], line: int, labelled: bool, *, typed: bool) -> R
     """Parse one row. In a file that is not `typed`, every cell is text, and a list is written out in a cell."""
     if (form := form_of(fields)) is None:
         raise BadRecord(_what_is_missing(fields))
+    category = "" if is_blank(fields.get("category")) else str(fields["category"])
+    if form is Form.PROGRAMMING:
+        return replace(_program_row(fields, labelled), category=category, line=line)
     context, answer = _FIELDS[form]
     contexts = _texts(fields, context, MAX_CONTEXT_CHARACTERS, several=form is Form.SCHEMA)
     answers = _texts(fields, answer, MAX_ANSWER_CHARACTERS, several=form is Form.MULTIPLE_CHOICE)
     if not any(map(str.strip, answers)):
         raise BadRecord(f"`{answer}` is empty. Fill it in, or remove the row.")
-    category = "" if is_blank(fields.get("category")) else str(fields["category"])
     row = Row(form, contexts, answers, category=category, line=line)
     if form.has_choices:
         name, options = (context, contexts) if form is Form.SCHEMA else (answer, answers)
@@ -284,8 +296,33 @@ def _row(fields: dict[str, Any], line: int, labelled: bool, *, typed: bool) -> R
     return row
 
 
+def _program_row(fields: dict[str, Any], labelled: bool) -> Row:
+    """Parse a problem in HumanEval's layout. Its one answer is its own solution, if it has one."""
+    prompt, tests, name = (re.sub(r"\r\n?", "\n", text_of(each, fields[each])) for each in _PROGRAM_FIELDS)
+    given, language, name = fields.get("canonical_solution"), fields.get("language"), name.strip()
+    solution = "" if is_blank(given) else text_of("canonical_solution", given).replace("\r\n", "\n")
+    row = Row(Form.PROGRAMMING, (prompt,), (solution,), tests=tests, entry_point=name)
+    if not labelled:
+        return row
+    if not is_blank(language) and str(language).strip().lower() not in ("python", "python3", "py"):
+        raise BadRecord(f"`language` is {reprlib.repr(language)}, and only Python can be run. Leave the task out.")
+    if not name.isidentifier() or not re.search(rf"(?<!\w){name}(?!\w)", prompt):
+        raise BadRecord(
+            f"`entry_point` is {reprlib.repr(name)}. Make it the name of the function that `prompt` begins."
+        )
+    # Tests that cannot run would fail every sample, and the score would look like the model's.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(tests).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise BadRecord(f"`test` is not valid Python ({error}). Correct it.") from None
+    if not any(isinstance(each, ast.FunctionDef) and each.name == "check" for each in statements):
+        raise BadRecord("`test` has no `def check(candidate):`. Put its assertions in that function.")
+    return row
+
+
 def _what_is_missing(fields: dict[str, Any]) -> str:
-    for names in _FIELDS.values():
+    for names in _FORM_FIELDS.values():
         if all(name in fields for name in names):
             return f"`{next(name for name in names if fields[name] is None)}` is null. Fill it in, or remove the row."
     return f"not a row of an evaluation task. It needs {_FORMS}, and has {reprlib.repr(list(fields))}."

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from nightrun.evals.programs.options import CodeOptions
+
 if TYPE_CHECKING:
     from nightrun.evals.runner import Runner
 
@@ -20,6 +22,7 @@ class Options:
     answer_tokens: int | None = None
     encoding: str | None = None
     chat_template: bool = False
+    code: CodeOptions = field(default_factory=CodeOptions)
 
 
 @dataclass(frozen=True)

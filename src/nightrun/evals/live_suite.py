@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from nightrun.config import LanguageModelConfig
 from nightrun.config.evaluation import EvalConfig
-from nightrun.data.eval_tasks import read_tasks
+from nightrun.data.eval_tasks import Form, read_tasks
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.errors import InputError
 from nightrun.evals.budget import FEWEST_ROWS, affords, cost_of, rows_that_fit
@@ -37,6 +37,11 @@ def read_requests(settings: EvalConfig) -> list[Request]:
         chat = settings.chat_template if entry.chat_template is None else entry.chat_template
         try:
             for task in read_tasks([entry.path], encoding=entry.encoding or settings.encoding):
+                if task.form is Form.PROGRAMMING:
+                    raise InputError(
+                        f"{task.location} is a programming task, and a run never runs generated code. Name the other "
+                        "tasks without it, and score it with `nightrun eval RUN TASK --run-code`."
+                    )
                 check_shots(task, shots)
                 requests.append(Request(task.name, task, shots, range(len(task.rows)), answer_tokens, chat))
         except InputError as error:

@@ -1,6 +1,6 @@
 """The script inside a sandbox. It runs each part of a job in one module, and then reports how that ended.
 
-A pass is the job's random token on a descriptor of its own, so neither an exit status nor printed text can stand for it.
+A pass is the job's random token on a descriptor of its own, so no exit status or printed text can stand for it.
 """
 
 import json

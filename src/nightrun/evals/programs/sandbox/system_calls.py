@@ -1,4 +1,4 @@
-"""The seccomp filter of a sandbox. It closes what namespaces leave open, and shows the warden each request for memory."""
+"""A sandbox's seccomp filter. It closes what namespaces leave open, and shows the warden requests for memory."""
 
 import errno
 import struct
