@@ -193,6 +193,7 @@ class RawSource:
         self._inputs.check_field(source.field, f"data.sources.{name}.field" if name else "--field")
         with _naming(name):
             self.reading = reading_of(self._inputs.files, source.form, source.field)
+        self.locations = [file.location for file in self._inputs.files]
         self.bytes_total = self._inputs.size
         self.bytes_done = 0
         self.left_out = self._inputs.left_out

@@ -22,6 +22,8 @@ class Options:
     answer_tokens: int | None = None
     encoding: str | None = None
     chat_template: bool = False
+    window: int | None = None  # these two are for plain text
+    stride: int | None = None
     code: CodeOptions = field(default_factory=CodeOptions)
 
 

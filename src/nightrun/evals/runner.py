@@ -76,7 +76,10 @@ class Runner:
         return Results(sum((part.table for part in parts[1:]), parts[0].table), written)
 
     def map(
-        self, worker: Callable[[Predictor, Callable[[], None]], Callable[[Piece], Outcome]], pieces: Sequence[Piece]
+        self,
+        worker: Callable[[Predictor, Callable[[], None]], Callable[[Piece], Outcome]],
+        pieces: Sequence[Piece],
+        on_progress: Progress | None = None,
     ) -> list[Outcome]:
         """Return the outcome of each piece, in order. Worker threads take the pieces from one queue.
 
@@ -107,7 +110,7 @@ class Runner:
                 try:
                     futures = [pool.submit(work, replica) for replica in self._replicas_for(workers)]
                     while wait(futures, 0.25, FIRST_EXCEPTION).not_done and not any(map(_failed, futures)):
-                        self.on_progress(len(done), max(1, len(pieces)))
+                        (on_progress or self.on_progress)(len(done), max(1, len(pieces)))
                     for future in sorted(futures, key=_failed, reverse=True):
                         future.result()
                 finally:

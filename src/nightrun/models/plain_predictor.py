@@ -21,6 +21,7 @@ class PlainPredictor:
         self.module, self.vocab_size, self._length = module, vocab_size, trained_length
         self.max_length: int | None = None
         self.window: int | None = None  # it cuts a text to its trained length itself
+        self.trained_length: int | None = trained_length
         self.reach: int | None = None
         self.stop_ids: list[int] = []
 
@@ -28,8 +29,9 @@ class PlainPredictor:
         output = self.module(input_ids.to(next(self.module.parameters()).device))
         return getattr(output, "logits", output)
 
-    def next_logits(self, ids: Sequence[int]) -> Tensor:
-        return self.logits(torch.tensor([ids[-self._length :]]))[0, -1]
+    def last_logits(self, ids: Sequence[int], count: int) -> Tensor:
+        """Returns the logits after each of the last `count` tokens. A text that is cut gives only those of the last."""
+        return self.logits(torch.tensor([ids[-self._length :]]))[0, -(count if len(ids) <= self._length else 1) :]
 
     def reader(self, pads: Sequence[int], capacity: int) -> "_Reader":
         return _Reader(self, pads)
@@ -49,7 +51,7 @@ class _Reader:
     def read(self, ids: Tensor) -> Tensor:
         self._rows = [row + new for row, new in zip(self._rows, ids.tolist(), strict=True)]
         texts = (row[pad:] for row, pad in zip(self._rows, self._pads, strict=True))
-        return torch.stack([*map(self._predictor.next_logits, texts)])
+        return torch.cat([self._predictor.last_logits(text, 1) for text in texts])
 
     def keep(self, length: int) -> int:
         self._rows = [row[:length] for row in self._rows]
@@ -61,9 +63,13 @@ class _Branches:
         self._predictor, self._trunk = predictor, list(trunk)
 
     def logits(self, tree: Tree, first: int, wanted: Sequence[int]) -> Tensor:
-        return torch.stack(
-            [
-                self._predictor.next_logits(self._trunk + [tree.tokens[each] for each in tree.path(node)])
-                for node in wanted
-            ]
-        )
+        left, found = set(wanted), dict[int, Tensor]()
+        for node in sorted(wanted, key=tree.depths.__getitem__, reverse=True):
+            if node in left:  # one pass serves the nodes above it too
+                path = tree.path(node)
+                logits = self._predictor.last_logits(self._trunk + [tree.tokens[each] for each in path], len(path))
+                for each, row in zip(path[-len(logits) :], logits, strict=True):
+                    if each in left:
+                        left.remove(each)
+                        found[each] = row.clone()
+        return torch.stack([found[node] for node in wanted])

@@ -24,6 +24,8 @@ class Predictor(Protocol):
     """The most tokens that the model accepts."""
     window: int | None
     """The longest context in which it predicts well. A model with no `max_length` may still have one."""
+    trained_length: int | None
+    """The length of the sequences that it was trained on, if that is known."""
     reach: int | None
     """The most tokens that `branches` reads at once in a trunk and a tree. Past it, it reads a text at a time."""
     stop_ids: list[int]
@@ -50,6 +52,7 @@ class DecoderPredictor:
             module.spec.max_length,
             module.spec.window(),
         )
+        self.trained_length: int | None = module.spec.seq_len
         self.reach: int | None = None
         self.stop_ids = stop_ids_of(module)
 

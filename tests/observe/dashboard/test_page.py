@@ -62,6 +62,10 @@ def test_a_night_with_a_rollback_is_drawn_and_zooms_to_single_steps(written_run,
     assert page.evaluate("() => panels.get('piqa').chart.spec.level.value") == 0.5
     page.select_option("#score", "bits_per_byte")
     assert drawn(page, "panels.get('piqa').chart", "y") == [[1.5, 1.5]]
+    categories = {name: {"f1": f1} for name, f1 in (("long", 20), ("short", 40))}
+    run.evaluate(5000, tasks={"squad": {"main_metric": "f1", "f1": 30, "f1_stderr": None, "categories": categories}})
+    expect(page.locator("#score option")).to_have_text(["Main score", "Accuracy", re.compile("Bits"), "f1"])
+    assert drawn(page, "panels.get('squad').chart", "y") == [[30], [20], [40]]
 
     expect(page.locator(".answer pre")).to_have_text(["<500>", "<2000>", "<3500>", "<5000>"])
     page.locator("#answers-until").fill("1")

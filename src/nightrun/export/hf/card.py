@@ -11,6 +11,7 @@ from nightrun.export.hf.writing import has_own_code
 from nightrun.export.history import History, read_history
 from nightrun.models.decoder import Decoder
 from nightrun.models.loading.sources import Source
+from nightrun.observe.scores import is_share, main_metric
 
 _LONGEST_NAME = 100
 _PATH = re.compile(r"[/~\\]|\.\.?[/\\]|[A-Za-z]:[/\\]")
@@ -159,19 +160,26 @@ def _scores(history: History) -> list[str]:
     rows = [
         [
             _name(name),
-            f"{task['shots']:d}",
-            f"{task['rows']:,} of {task['total_rows']:,}",
-            f"{_figure(task['acc'], '.1%')} ± {_figure(task['acc_stderr'], '.1%')}",
-            f"{task['chance']:.1%}",
-            _figure(task["bits_per_byte"], ".3f"),
+            _figure(task.get("shots"), "d"),
+            f"{_figure(task.get('rows'), ',')} of {_figure(task.get('total_rows'), ',')}",
+            _main_score(task),
+            _figure(task.get("chance"), ".1%"),
+            _figure(task.get("bits_per_byte"), ".3f"),
         ]
         for name, task in history.scores["tasks"].items()
     ]
     return [
         "## Scores",
         f"Measured in the run at step {history.scores['step']:,}, ± one standard error.",
-        _table(["Task", "Shots", "Rows", "Accuracy", "Chance", "Bits per byte"], rows),
+        _table(["Task", "Shots", "Rows", "Score", "Chance", "Bits per byte"], rows),
     ]
+
+
+def _main_score(task: dict[str, Any]) -> str:
+    metric = main_metric(task)
+    style = ".1%" if is_share(metric) else ".3f"
+    score = f"{_figure(task[metric], style)} ± {_figure(task.get(f'{metric}_stderr'), style)}"
+    return score if metric == "acc" else f"{score} ({_name(metric)})"
 
 
 def _incidents(history: History) -> list[str]:

@@ -29,6 +29,7 @@ class HFPredictor:
         alibi = getattr(text_config, "alibi", False)  # Falcon's config counts positions even so
         self.max_length: int | None = None if alibi else getattr(text_config, "max_position_embeddings", None)
         self.window, self.reach = self.max_length, reach_of(self.module.config)
+        self.trained_length: int | None = None
         self.stop_ids = stop_ids_of(model)
 
     def logits(self, input_ids: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """Filters what reaches the page from a run's files: only named fields, of the expected types, with no credentials."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from nightrun.observe.scores import METRICS
+from nightrun.observe.scores import is_share, main_metric, metric_names
 from nightrun.privacy import without_commands, without_credentials, without_secret_arguments
 
 _LARGEST_NUMBER = 1e300  # leaves room for sums
+_METRIC_NAME = re.compile(r"[\w ,@.-]{1,64}")
+_MOST_METRICS, _MOST_CATEGORIES = 32, 8
 # Named one by one, so that a section which is added later stays private until it is listed.
 _SHOWN = ("seed", "task", "model", "data", "train", "optimizer", "checkpoint", "cluster", "guard", "eval")
 
@@ -19,13 +22,15 @@ def number(value: Any) -> float | None:
 def shaped(value: Any, shape: Any) -> Any:
     """Cut a JSON value down to a shape. What does not fit becomes None, or empty.
 
-    A shape is `float`, `str`, `[shape]`, `{field: shape}`, or `{str: shape}` for names that users choose. Such names
-    become pairs, which keep their order in JavaScript.
+    A shape is `float`, `str`, `[shape]`, `{field: shape}`, a function, or `{str: shape}` for names that users choose.
+    Such names become pairs, which keep their order in JavaScript.
     """
     if shape is float:
         return number(value)
     if shape is str:
         return without_credentials(value) if isinstance(value, str) else None
+    if callable(shape):
+        return shape(value if isinstance(value, dict) else {})
     if isinstance(shape, list):
         items = (shaped(item, shape[0]) for item in (value if isinstance(value, list) else ()))
         return [item for item in items if item is not None]
@@ -43,12 +48,24 @@ def _texts(*names: str) -> dict[str, Any]:
     return dict.fromkeys(names, str)
 
 
-_TASK = _texts("form") | _numbers("shots", "rows", "total_rows", "chance", *METRICS, *(f"{s}_stderr" for s in METRICS))
+def _task(scores: dict[str, Any]) -> dict[str, Any]:
+    """Keep a task's metrics, whatever they are called, and the main one of each category if there are few."""
+    metrics = [name for name in metric_names(scores) if _METRIC_NAME.fullmatch(name)][:_MOST_METRICS]
+    main = main_metric(scores) if main_metric(scores) in metrics else "acc"
+    figures = _numbers("shots", "rows", "total_rows", "chance", *metrics, *(f"{name}_stderr" for name in metrics))
+    categories = shaped(scores.get("categories"), {str: {main: float}})
+    return shaped(scores, figures | _texts("form")) | {
+        "main_metric": main,
+        "metrics": [[name, is_share(name)] for name in metrics if number(scores[name]) is not None],
+        "categories": [[name, part[main]] for name, part in categories] if len(categories) <= _MOST_CATEGORIES else [],
+    }
+
+
 _WHEN = _numbers("step", "time", "lineage")
 _WORKER = {"rank": float, "node": str}
 
 VALIDATION = _WHEN | {"loss": float, "sources": {str: float}, "metrics": {str: float}}
-EVALUATION = _WHEN | _numbers("seconds", "average", "average_stderr") | {"tasks": {str: _TASK}}
+EVALUATION = _WHEN | _numbers("seconds", "average", "average_stderr") | {"tasks": {str: _task}}
 ANSWER = _WHEN | _texts("prompt", "answer")
 LOGBOOK = (
     _numbers("step", "time", "seconds_lost", "steps_lost", "recovered_at", "ended_at")

@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from nightrun.observe.scores import METRICS
+from nightrun.observe.scores import main_metric, metric_names
 from nightrun.privacy import shareable
 from nightrun.store.history import SettingsHistory
 from nightrun.store.run import RunDir
@@ -83,9 +83,11 @@ def _values(series: str, line: Line) -> dict[str, float]:
     else:
         values = {"eval/average": line.get("average"), "eval_stderr/average": line.get("average_stderr")}
         for task, scores in (line.get("tasks") or {}).items():
-            for score in METRICS if scores else ():
+            for score in metric_names(scores or {}):
                 values[f"eval/tasks/{task}/{score}"] = scores.get(score)
                 values[f"eval_stderr/tasks/{task}/{score}"] = scores.get(f"{score}_stderr")
+            for category, part in ((scores or {}).get("categories") or {}).items():
+                values[f"eval_categories/{task}/{category}"] = part.get(part.get("main_metric") or main_metric(scores))
     return {printable(name): value for name, value in values.items() if is_number(value)}
 
 

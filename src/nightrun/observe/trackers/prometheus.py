@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from nightrun.observe.monitor.exporter import ExporterContext
 from nightrun.observe.monitor.messages import Ending
-from nightrun.observe.scores import METRICS
+from nightrun.observe.scores import is_share, metric_names
 from nightrun.store.run import RunDir, Status
 from nightrun.store.run.journal import Line, is_number, lines_after, metrics_of
 from nightrun.store.run.status import last_written_status, with_stall
@@ -135,10 +135,13 @@ class RunCollector(Collector):
         metrics = [((name,), value) for name, value in metrics_of(validation).items()]
         yield self._family("validation_metric", "The task's own metrics in the last validation.", metrics, "name")
         tasks = {name: scores or {} for name, scores in (evaluation.get("tasks") or {}).items()}
-        accuracies = [((name, score), tasks[name].get(score)) for name in tasks for score in METRICS if "acc" in score]
+        every = [((name, score), scores[score]) for name, scores in tasks.items() for score in metric_names(scores)]
+        accuracies = [(labels, value) for labels, value in every if is_share(labels[1])]
         yield self._family("eval_accuracy_ratio", "Each task's accuracy.", accuracies, "task", "score")
         bits = [((name,), scores.get("bits_per_byte")) for name, scores in tasks.items()]
         yield self._family("eval_bits_per_byte", "Each task's bits for a byte of the right answer.", bits, "task")
+        others = [each for each in every if not is_share(each[0][1]) and each[0][1] != "bits_per_byte"]
+        yield self._family("eval_score", "Each task's other metrics.", others, "task", "score")
 
 
 class Endpoint:

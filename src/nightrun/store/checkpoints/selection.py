@@ -65,6 +65,11 @@ def select(
     return found
 
 
+def kept_steps(root: Path, history: SettingsHistory) -> list[int]:
+    """Return every step that `RUN@STEP` can name, in order."""
+    return sorted({each.step for each in CheckpointStore(root).everything() if _history_of(each, history)})
+
+
 def _history_of(checkpoint: Checkpoint, history: SettingsHistory) -> SettingsHistory | None:
     """Return the history that led to a checkpoint, or None if it is abandoned and was never a finished model."""
     return history_when_final(history, checkpoint.version(history)) or (

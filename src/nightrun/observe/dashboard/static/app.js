@@ -21,7 +21,7 @@ const state = {
   byData: false, // whether the x axis counts tokens or samples, and not steps
   log: null, // until it is chosen, the loss decides
   smoothing: Number(byId("smoothing").value),
-  score: "acc",
+  score: "", // the metric of the evaluation charts; each task's main one until one is chosen
   answersUntil: null,
 };
 let chartsAreStale = true;
@@ -185,10 +185,6 @@ byId("unzoom").onclick = () => zoom(null);
 byId("log").onclick = ({ target }) => set({ log: target.ariaPressed !== "true" });
 byId("tokens").onclick = () => set({ byData: !state.byData, zoom: null });
 byId("smoothing").oninput = ({ target }) => set({ smoothing: Number(target.value) });
-fill(
-  byId("score"),
-  Object.entries(SCORES).map(([value, label]) => el("option", { value }, label)),
-);
 byId("score").onchange = ({ target }) => set({ score: target.value });
 addEventListener("resize", drawSoon);
 addEventListener("scroll", hideTooltip);

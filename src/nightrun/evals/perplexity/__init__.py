@@ -1,0 +1,1 @@
+"""`nightrun eval --text`: the loss of a model on any source that training reads."""
