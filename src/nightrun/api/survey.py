@@ -10,8 +10,9 @@ from nightrun.api.restore import Lead, lead_of_bucket
 from nightrun.config import Config
 from nightrun.config.hardware import Gpu, Machine
 from nightrun.config.values import with_values
-from nightrun.data.chat.marks import show_sample
+from nightrun.data.chat.marks import show_example, show_pairs, show_sample
 from nightrun.data.corpus import training_samples
+from nightrun.data.dataset import Dataset
 from nightrun.data.mixing import Draws
 from nightrun.data.summaries import ChatUse, MixSummary, PhaseUse, SourceUse, chat_warnings, mix_warnings
 from nightrun.errors import InputError
@@ -61,26 +62,33 @@ def peek(job: LanguageModelJob, history: SettingsHistory, first: int, last: int)
     feed = TokenFeed(job.config, job.corpus, history)
     for step in range(first, last + 1):
         for microbatch in feed.microbatches(step):
-            batch = feed.dataset.read(microbatch.first_sample, microbatch.size)
-            for row in range(microbatch.size):
-                source, index = feed.dataset.locate(microbatch.first_sample + row)
-                lengths = feed.dataset.example_lengths(source, index)
-                shown = show_sample(batch.inputs[row], batch.targets[row], lengths, job.tokenizer)
-                yield {"step": step, "source": source, "sample": index, **shown}
+            for sample in range(microbatch.first_sample, microbatch.first_sample + microbatch.size):
+                source, index = feed.locate(sample)
+                yield {"step": step, "source": source, "sample": index, **_shown(job, feed.dataset, sample)}
+
+
+def _shown(job: LanguageModelJob, dataset: Dataset, sample: int) -> dict[str, Any]:
+    source, index = dataset.locate(sample)
+    lengths = dataset.example_lengths(source, index)
+    if not job.config.dpo:
+        batch = dataset.read(sample, 1)
+        return show_sample(batch.inputs[0], batch.targets[0], lengths, job.tokenizer)
+    examples = (show_example(each, job.tokenizer, ids=False) for each in dataset.marked_examples(source, index))
+    return {"pairs": list(show_pairs(examples)), "padding": job.config.sample_length - sum(lengths or ())}
 
 
 def summarise_mix(given: Config, *, progress: bool = False) -> MixSummary:
     job, history = survey(given, progress=progress)
     config = job.config
-    seq_len, batch_size, steps = config.data.seq_len, config.train.batch_size, config.total_steps
-    sizes = training_samples(job.corpus, seq_len=seq_len, holdout=config.data.holdout)
+    length, batch_size, steps = config.sample_length, config.train.batch_size, config.total_steps
+    sizes = training_samples(job.corpus, seq_len=config.data.seq_len, holdout=config.data.holdout)
     draws = Draws(history, batch_size)
 
     def stretch(first: int, last: int) -> PhaseUse:
         drawn = draws.in_steps(first, last)
         uses = {
             name: SourceUse(
-                size * seq_len, drawn[name] / drawn.total(), drawn[name] * seq_len, drawn[name] / max(1, size)
+                size * length, drawn[name] / drawn.total(), drawn[name] * length, drawn[name] / max(1, size)
             )
             for name, size in sizes.items()
         }

@@ -249,7 +249,7 @@ def cat(
     )
     _print_json(documents)
     notes = [describe_left_out(report.left_out)] if report.left_out else []
-    notes += [on_one_line(describe_unanswered(report.unanswered))] if report.unanswered.count else []
+    notes += [on_one_line(describe_unanswered(report))] if report.unanswered.count else []
     skipped = [*describe_titles(report.titles), *describe_skipped(report.bad_records)]
     for line in (*(f"The source {note}" for note in notes), *skipped):
         print(line, file=sys.stderr)

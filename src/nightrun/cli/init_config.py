@@ -128,6 +128,11 @@ def _fitted(
     loaded, data = load_tokenizer(tokenizer), data_of(files)
     every = data.sources | data.validation
     estimates = {name: estimate(name, source, loaded) for name, source in every.items()}
+    if paired := next((name for name, each in estimates.items() if each.is_paired), None):
+        raise InputError(
+            f"{every[paired].paths[0]} holds preference pairs, which tune a model that can already chat. Name that "
+            "model with --from."
+        )
     tokens = {name: estimates[name].tokens for name in data.sources}
     chats = {name: each.example_tokens for name, each in estimates.items() if each.example_tokens}
     only_chats = data.model_copy(update={"sources": {name: every[name] for name in chats}, "validation": {}})
@@ -191,6 +196,7 @@ def _tuning(
         job = prepare_language_model_job(config_from(content), None)
     config = job.config
     data |= {"seq_len": config.data.seq_len, "holdout": config.data.holdout}
+    content |= {"dpo": {"beta": config.dpo.beta}} if config.dpo else {}
     content["train"] = {"duration": f"{config.total_steps} steps", "batch_size": config.train.batch_size}
     content["optimizer"] = {"name": config.optimizer.name}  # the default rate rises if LoRA is switched on
     content |= _last_sections(config)
@@ -203,7 +209,8 @@ def _least_seq_len(data: DataConfig, tokenizer: Tokenizer) -> int:
     corpus, least = prepare_corpus(uncut, tokenizer), 0
     for part in filter(None, (corpus, corpus.validation)):
         for name, packing in part.packings.items():
-            lengths = np.sort(ShardReader(uncut).rows(part.sources[name], packing).lengths)
+            lengths = ShardReader(uncut).rows(part.sources[name], packing).lengths
+            lengths = np.sort(lengths.reshape(-1, 1 + packing.paired).max(1))
             least = max(least, int(lengths[-1 - int(len(lengths) * _MOST_LEFT_OUT)]) - 1)
     return least
 

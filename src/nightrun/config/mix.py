@@ -31,7 +31,7 @@ def samples_by_epochs(data: DataConfig, samples: Mapping[str, int]) -> float | N
 
 
 def settle_mix(
-    data: DataConfig, samples: Mapping[str, int], *, seq_len: int, batch_size: int, steps: int
+    data: DataConfig, samples: Mapping[str, int], *, seq_len: int, batch_size: int, tokens_per_step: int, steps: int
 ) -> SettledData:
     """Return the `data` section with a weight for every source and a first step for every phase."""
     total = steps * batch_size
@@ -48,7 +48,7 @@ def settle_mix(
     sources = {
         name: narrowed(SettledSource, each, weight=weights[name], epochs=None) for name, each in data.sources.items()
     }
-    phases = [phase.model_copy(update={"after": _step_of(phase, batch_size * seq_len, steps)}) for phase in data.phases]
+    phases = [phase.model_copy(update={"after": _step_of(phase, tokens_per_step, steps)}) for phase in data.phases]
     for index, (earlier, phase) in enumerate(zip([None, *phases], phases, strict=False)):
         if earlier and phase.after.value <= earlier.after.value:
             raise InputError(

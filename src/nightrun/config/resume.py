@@ -33,6 +33,7 @@ FIXED = (
     "data.mask_documents",
     "data.pack",
     "data.long_examples",
+    "dpo",
     "train.batch_size",
     "optimizer.name",
 )

@@ -28,10 +28,12 @@ class TrainConfig(Section):
 
     duration: Duration | None = None
     """`2000 steps`, `20M tokens` or `3 epochs`. Default: 20 tokens a parameter, but at most 4 epochs. With
-    `model.from`, at most 3 epochs or 24 steps, whichever is more. For a task's own dataset, 10 epochs or 100 steps."""
+    `model.from`, at most 3 epochs or 24 steps, whichever is more. For DPO, 1 epoch or 24 steps. For a task's own
+    dataset, 10 epochs or 100 steps."""
     batch_size: Count | None = Field(default=None, ge=1, le=2**20)
     """Sequences in a step, over all workers. Default: the preset's. With `model.from`, 8,192 tokens, and less if an
-    epoch would have under 8 steps. For a task's own dataset, 64 samples."""
+    epoch would have under 8 steps. For a task's own dataset, 64 samples. In DPO each is a sample of two sequences,
+    which hold one or more pairs."""
     microbatch_size: Count | None = Field(default=None, ge=1)
     """Sequences that a worker computes at once. It is part of the numerics fingerprint, so its default is chosen
     once for the run: about 1,024 tokens on a CPU, and on GPUs up to 16,384, as far as that fits and keeps all busy.
@@ -74,7 +76,8 @@ class OptimizerConfig(Section):
     for each unit of width, and otherwise, or with `update_clip`, `adamw`."""
     lr: Number | None = Field(default=None, gt=0, le=1e6)
     """Peak learning rate. Default: 2e-3 at width 128, and less for wider models. A fifth of that for Lion, and three
-    times for Muon on a new MPT, or five on a new Llama. With `model.from` and no LoRA, a tenth."""
+    times for Muon on a new MPT, or five on a new Llama. With `model.from` and no LoRA, a tenth. DPO from a trained
+    model takes a twentieth of that, or with LoRA a tenth of its rate."""
     warmup_steps: Count | None = Field(default=None, ge=0)
     """Steps over which the rate rises to its peak. Default: a twentieth of the run, at most 2,000."""
     schedule: Literal["cosine", "wsd"] = "cosine"
@@ -110,6 +113,15 @@ class OptimizerConfig(Section):
 
 
 KEYS_OF_OUR_OPTIMIZERS = ("name", "betas", "eps", "weight_decay", "update_clip")  # a task's own optimizer has none
+
+
+class DpoConfig(Section):
+    """Preference tuning. Sources of `chosen` and `rejected` answers make a run DPO, with or without this section."""
+
+    beta: Number = Field(default=0.1, gt=0, le=1e3)
+    """Turns log-probabilities into rewards. A higher value keeps the model closer to the one that it starts from."""
+    sft_weight: Number = Field(default=0.0, ge=0, le=1e3)
+    """Adds so much of the chosen answer's mean cross-entropy to each pair's loss, which keeps that answer likely."""
 
 
 class GuardConfig(Section):
@@ -164,9 +176,9 @@ class FaultConfig(Section):
     """The step in which it happens."""
     rank: Count = Field(default=0, ge=0)
     """The worker that it happens to."""
-    during: Literal["compute", "reduce", "save", "join", "eval", "audit"] = "compute"
-    """The moment: before the step's first microbatch, in its collective, or in the first save, recovery, evaluation or
-    audit from that step on."""
+    during: Literal["compute", "reduce", "save", "join", "eval", "audit", "reference"] = "compute"
+    """The moment: before the step's first microbatch, in its collective, or in the first save, recovery, evaluation,
+    audit or scoring of DPO's reference from that step on."""
     lasts: Time | None = None
     """The time after which `slow`, `node_down`, `gpu_lost` or `corrupt` is over. Default: a node comes back when it
     is restarted, and the others last. With it, `oom` repeats for so long, until the microbatch is smaller."""
@@ -183,6 +195,7 @@ class Config(Section):
     """Your own model, dataset and loss. Default: a language model, from `model` and `data`."""
     model: ModelConfig = Field(default_factory=lambda: ModelConfig.model_validate({}))
     data: DataConfig = Field(default_factory=lambda: DataConfig.model_construct(set(), sources={}))
+    dpo: DpoConfig | None = None
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -209,6 +222,7 @@ class Config(Section):
         duration, settings = self.train.duration, self.eval
         idle = {
             "`model`": "model" in self.model_fields_set,
+            "`dpo`": self.dpo,
             "`eval.tasks`": settings.tasks,
             "`eval.prompts`": settings.prompts,
             "`optimizer.z_loss`": self.optimizer.z_loss,
@@ -224,7 +238,8 @@ class Config(Section):
 
     @model_serializer(mode="wrap")
     def _without_absent_sections(self, dump: SerializerFunctionWrapHandler) -> Any:
-        absent = ("task",) if self.task is None else () if self.trains_language_model else ("model", "data")
+        absent = ["task"] if self.task is None else [] if self.trains_language_model else ["model", "data"]
+        absent += ["dpo"] if self.dpo is None else []
         return {key: value for key, value in dump(self).items() if key not in absent}
 
     @model_validator(mode="after")
@@ -240,6 +255,11 @@ class Config(Section):
                 "`optimizer.update_clip` needs each tensor whole; remove it, or set `train.sharding: none`"
             )
         return self
+
+    @property
+    def sequences_per_sample(self) -> int:
+        """A sample of preference pairs has a sequence for each answer."""
+        return 2 if self.dpo else 1
 
     @property
     def trains_language_model(self) -> bool:

@@ -122,7 +122,7 @@ class LanguageModelConfig(SettledConfig):
 
     @property
     def sample_length(self) -> int:
-        return self.data.seq_len
+        return self.data.seq_len * self.sequences_per_sample
 
     @property
     def source_weights(self) -> dict[str, float]:

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from nightrun.errors import InputError
 
-TokenType = Literal["uint16", "uint32", "marked"]  # chat data is "marked"
+TokenType = Literal["uint16", "uint32", "marked", "paired"]  # the last two are chat data and preference pairs
+MARKED_TYPES = ("marked", "paired")
+Reading = Literal["text", "chat", "pairs"]
 LongExamples = Literal["drop", "cut"]
 
 
@@ -29,7 +31,13 @@ class PreparedSource(BaseModel):
 
     @property
     def is_chat(self) -> bool:
-        return self.dtype == "marked"
+        """Whether it holds examples with marked tokens, as preference pairs are too."""
+        return self.dtype in MARKED_TYPES
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether its examples are a chosen and a rejected one by turns."""
+        return self.dtype == "paired"
 
 
 class StoredSource(PreparedSource):
@@ -71,6 +79,7 @@ class Packing(BaseModel):
     longest: int
     tokens: int
     targets: int
+    paired: bool = False
 
 
 class Corpus(BaseModel):
@@ -82,6 +91,10 @@ class Corpus(BaseModel):
     packings: dict[str, Packing] = {}  # one for each chat source
     validation: "Corpus | None" = None  # the sets of `data.validation`, prepared with no holdout
     start_id: int | None = None  # the token that starts each document of plain text
+
+    @property
+    def is_paired(self) -> bool:
+        return any(source.is_paired for source in self.sources.values())
 
     def split(self, name: str, seq_len: int, holdout: float) -> Split:
         if not self.sources[name].is_chat:

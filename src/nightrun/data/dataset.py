@@ -1,5 +1,7 @@
 """Maps a sample number to tokens, as a pure function of the corpus, the seed and the mix."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -7,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nightrun.data.chat.marks import IGNORED
-from nightrun.data.chat.packing import read_sample
+from nightrun.data.chat.packing import PackedSamples, read_row
+from nightrun.data.chat.pair_packing import rows_of_pairs
 from nightrun.data.corpus import Corpus, Split, StoredSource
 from nightrun.data.mixing import EpochOrder, Mix, Phases
 from nightrun.data.shards.reader import ShardReader
+from nightrun.data.tokenizers.tokenizer import Ids
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Batch:
     targets: NDArray[np.int64]
     documents: NDArray[np.int64] | None = None
     """Each token's document number. If it is given, a token attends only within its own document."""
+    examples: NDArray[np.int64] | None = None
+    """For preference pairs, whose samples have two rows each: the example that each target belongs to. They count
+    through the batch, so that pair `i` has the chosen example `2 * i` and the rejected one `2 * i + 1`."""
 
 
 def whole_samples(corpus: Corpus, name: str, seq_len: int) -> int:
@@ -70,14 +77,49 @@ class Dataset:
     def locate(self, sample: int) -> tuple[str, int]:
         """Return a sample's source and its index there, counted in the order of the files."""
         name, drawn = self._mix.draw(sample)
+        return name, self.drawn_at(name, drawn)
+
+    def drawn_at(self, name: str, drawn: int) -> int:
+        """Return the index of the sample that a source gives after `drawn` others."""
         epoch, position = divmod(drawn, self._splits[name].training)
-        return name, self._order(name, epoch)[position] if self._shuffle else position
+        return self._order(name, epoch)[position] if self._shuffle else position
+
+    def drawn_before(self, sample: int) -> Counter[str]:
+        return self._mix.drawn_before(sample)
 
     def read(self, first: int, count: int) -> Batch:
         return self._batch([*map(self.locate, range(first, first + count))])
 
+    def read_pairs(self, samples: Sequence[tuple[str, int]]) -> Batch:
+        """Read samples of preference pairs, each given as a source and an index there."""
+        inputs, targets, documents, examples = np.empty((4, 2 * len(samples), self._seq_len), np.int64)
+        before = 0
+        for place, (name, index) in enumerate(samples):
+            own = list(self.packed(name).examples(index))
+            for row, numbers in enumerate(rows_of_pairs([length for _, length in own], self._seq_len), 2 * place):
+                out = inputs[row], targets[row], documents[row]
+                read_row([own[number] for number in numbers], self._shards.read_into, self._sources[name], out)
+                examples[row] = before + np.array([*numbers, 0])[documents[row]]  # the last document is padding
+            before += len(own)
+        is_packed = any(self._packings[name].pack for name, _ in samples)
+        return Batch(inputs, targets, documents if is_packed else None, examples)
+
+    def packed(self, name: str) -> PackedSamples:
+        return self._shards.rows(self._sources[name], self._packings[name])
+
+    def marked_examples(self, name: str, index: int) -> list[Ids]:
+        """Return the examples of a chat source's sample, with their marks."""
+        examples = []
+        for start, length in self.packed(name).examples(index):
+            examples.append(np.empty(length, np.uint32))
+            self._shards.read_into(examples[-1], self._sources[name], start)
+        return examples
+
     def digest_of(self, name: str) -> str:
         return self._sources[name].digest
+
+    def training_samples(self, source: str) -> int:
+        return self._splits[source].training
 
     def validation_samples(self, source: str) -> int:
         return self._splits[source].validation
@@ -168,8 +210,8 @@ class Dataset:
         for row, (name, index) in enumerate(samples):
             source = self._sources[name]
             if packing := self._packings.get(name):
-                packed, out = self._shards.rows(source, packing), (inputs[row], targets[row], documents[row])
-                read_sample(packed, self._shards.read_into, source, index, out)
+                out = inputs[row], targets[row], documents[row]
+                read_row(self.packed(name).examples(index), self._shards.read_into, source, out)
                 separate |= packing.pack
             elif self._mask_documents:
                 documents[row] = np.cumsum(self._first_tokens(inputs[row], source.end_id))
@@ -188,5 +230,4 @@ class Dataset:
         """Return how many input tokens each example of a sample fills, or None for plain text."""
         if name not in self._packings:
             return None
-        examples = self._shards.rows(self._sources[name], self._packings[name]).examples(index)
-        return [min(length, self._seq_len) for _, length in examples]
+        return [min(length, self._seq_len) for _, length in self.packed(name).examples(index)]

@@ -37,6 +37,7 @@ class Estimate(NamedTuple):
     tokens: int
     example_tokens: int | None = None
     """For chat data, a length that nearly all examples are within."""
+    is_paired: bool = False
 
 
 def estimate(name: str, config: SourceConfig, tokenizer: Tokenizer) -> Estimate:
@@ -48,20 +49,20 @@ def estimate(name: str, config: SourceConfig, tokenizer: Tokenizer) -> Estimate:
     if stored:
         location, catalog = stored.location, stored.catalog
         examples = islice(read_prepared(location, catalog), _MEASURED_EXAMPLES) if catalog.is_chat else ()
-        return Estimate(int(catalog.facts["tokens"]), _usual([len(each) for each in examples]))
+        return Estimate(int(catalog.facts["tokens"]), _usual([len(each) for each in examples]), catalog.is_paired)
     source = RawSource(name, config, cache_folder(None))
-    if source.reading != "chat":
+    if source.reading == "text":
         return Estimate(_tokens_of_text(source, paths, tokenizer))
     lengths: list[int] = []
-    read = 0
+    read, is_paired = 0, source.reading == "pairs"
     for example in source.examples(tokenizer):
         if source.bytes_done > read > 0 and len(lengths) >= _MEASURED_EXAMPLES:
-            return Estimate(sum(lengths) * source.bytes_total // read, _usual(lengths))
+            return Estimate(sum(lengths) * source.bytes_total // read, _usual(lengths), is_paired)
         read = source.bytes_done
         lengths.append(len(example))
     if not lengths:
         raise InputError(f"No example of {', '.join(paths)} has an answer. Give files whose examples do.")
-    return Estimate(sum(lengths), _usual(lengths))
+    return Estimate(sum(lengths), _usual(lengths), is_paired)
 
 
 def _of_mds_examples(folder: MdsExamples, tokenizer: Tokenizer) -> Estimate:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nightrun import storage
 from nightrun.config.data import Form, SourceConfig
 from nightrun.data.cache.files import cache_folder
-from nightrun.data.chat.marks import LAST, bare, labels, show_example
+from nightrun.data.chat.marks import LAST, bare, labels, show_example, show_pairs
 from nightrun.data.mds.format import check_token_ids, holds_tokens, is_mds_index, read_mds_texts, read_mds_tokens
 from nightrun.data.prepare.report import Report
 from nightrun.data.shards.catalog import Catalog
@@ -56,21 +56,28 @@ def list_documents(
     elif not is_mds and isinstance(stored := find_stored(location, None, None), TokenFolder):
         copy = prepared_with(stored.location, stored.catalog)
         loaded = load(tokenizer) if tokenizer else copy or load(storage.join(stored.location, TOKENIZER))
-        for each in read_prepared(stored.location, stored.catalog):
-            if stored.catalog.is_chat:
-                yield show_example(each, loaded, ids=ids)
-            elif len(each):  # a start token that is also the end token looks like a document of its own
+        prepared = read_prepared(stored.location, stored.catalog)
+        if stored.catalog.is_chat:
+            yield from _shown(prepared, loaded, ids=ids, paired=stored.catalog.is_paired)
+        else:
+            for each in filter(len, prepared):  # a start token that is also the end token looks like an empty document
                 yield _document(_without_start(each, (copy or loaded).start_ids), None if ids else loaded, location)
     else:
         raw = RawSource(None, source, cache_folder(None))
-        if raw.reading == "chat":
+        if raw.reading != "text":
             loaded = with_given_template(load(tokenizer or "bytes"), chat_template)
-            yield from (show_example(each, loaded, ids=ids) for each in raw.examples(loaded, on_bad_record))
+            yield from _shown(raw.examples(loaded, on_bad_record), loaded, ids=ids, paired=raw.reading == "pairs")
         else:
             loaded = load(tokenizer or "bytes") if tokenizer or ids else None
             for text in read_mds_texts(location, field) if is_mds else map("".join, raw.documents(on_bad_record)):
                 yield {"tokens": loaded.encode(text)} if loaded and ids else {"text": text}
         report.unanswered, report.titles, report.left_out = raw.unanswered, raw.titles, raw.left_out
+        report.pairs = raw.reading == "pairs"
+
+
+def _shown(examples: Iterator[Ids], tokenizer: Tokenizer, *, ids: bool, paired: bool) -> Iterator[dict[str, Any]]:
+    shown = (show_example(each, tokenizer, ids=ids) for each in examples)
+    return show_pairs(shown) if paired else shown
 
 
 def _example(marked: Ids, tokenizer: Tokenizer | None, *, ids: bool) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def prepare_corpus(
             if stored := open_stored(name, source, config, tokenizer):
                 return lambda: stored
             files = RawSource(name, source, cache_folder(config.cache_dir), held_out=name in config.validation)
-            recipe = Recipe.of(source, tokenizer, chat=files.reading == "chat")
+            recipe = Recipe.of(source, tokenizer, files.reading)
             return partial(files.tokenised, recipe, shard_tokens, progress)
 
     def prepared(name: str, source: SourceConfig) -> PreparedSource:
@@ -228,9 +228,9 @@ class RawSource:
         return self._read(partial(read_documents, field=self._field, on_bad_record=on_bad_record))
 
     def examples(self, tokenizer: Tokenizer, on_bad_record: Callable[[str], None] | None = None) -> Iterator[Ids]:
-        """Yield the marked ids of each example. A conversation gives several if its template rewrites earlier turns."""
-        encoder = ChatEncoder(tokenizer)
-        for conversation in self._read(partial(read_conversations, on_bad_record=on_bad_record)):
+        """Yield each example's marked ids. A pair gives two, and a template that rewrites earlier turns several."""
+        encoder, pairs = ChatEncoder(tokenizer), self.reading == "pairs"
+        for conversation in self._read(partial(read_conversations, pairs=pairs, on_bad_record=on_bad_record)):
             if not conversation.turns:
                 self.unanswered.add(1, [conversation.place])
             elif (ids := encoder.encode([conversation], on_bad_record)[0]) is not None:

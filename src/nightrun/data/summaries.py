@@ -39,11 +39,12 @@ class StageProgress:
 def describe_report(report: Report, out: str, *, was_ready: bool) -> str:
     title = (
         f"{'Already prepared' if was_ready else 'Prepared'} {on_one_line(out)}: "
-        f"{plural(report.documents, 'document')} and {plural(report.tokens, 'token')} "
+        f"{plural(report.documents, 'pair' if report.pairs else 'document')} and {plural(report.tokens, 'token')} "
         f"in {plural(report.shards, 'shard')}, from {plural(report.files, 'file')}."
     )
-    chat = [] if report.targets is None else [f"It is chat data: {report.targets:,} of the tokens are trained on."]
-    chat += [f"It {on_one_line(describe_unanswered(report.unanswered))}"] if report.unanswered.count else []
+    kind = "preference" if report.pairs else "chat"
+    chat = [] if report.targets is None else [f"It is {kind} data: {report.targets:,} of the tokens are trained on."]
+    chat += [f"It {on_one_line(describe_unanswered(report))}"] if report.unanswered.count else []
     left_out = [f"It {describe_left_out(report.left_out)}"] if report.left_out else []
     skipped = [describe_titles(report.titles), describe_skipped(report.bad_records)]
     parts = [[title, *chat, *left_out], *skipped, *_cleaning(report)]
@@ -136,28 +137,32 @@ class ChatUse:
     padding: float
     cut: int
     dropped: int
+    paired: bool = False
+    """Whether `examples`, `cut` and `dropped` count preference pairs."""
 
     @classmethod
     def of(cls, packing: Packing) -> "ChatUse":
         samples = packing.training + packing.validation
-        padding = 1 - packing.tokens / (samples * packing.seq_len)
-        return cls(packing.examples, samples, packing.targets, padding, packing.cut, packing.dropped)
+        padding = 1 - packing.tokens / (samples * packing.seq_len * (1 + packing.paired))
+        return cls(packing.examples, samples, packing.targets, padding, packing.cut, packing.dropped, packing.paired)
 
 
 def describe_chat(name: str, use: ChatUse) -> str:
+    examples = plural(use.examples, "preference pair" if use.paired else "example")
     return (
-        f"Source {on_one_line(name)}: {plural(use.examples, 'example')} in {plural(use.samples, 'sample')} "
+        f"Source {on_one_line(name)}: {examples} in {plural(use.samples, 'sample')} "
         f"with {use.padding:.1%} padding; the loss is on {plural(use.targets, 'token')}."
     )
 
 
 def chat_warnings(corpus: Corpus) -> Iterator[str]:
     for name, packing in corpus.packings.items():
-        losses = [f"cut the end off {plural(packing.cut, 'example')}"] if packing.cut else []
+        kind = "pair" if packing.paired else "example"
+        losses = [f"cut the end off {plural(packing.cut, kind)}"] if packing.cut else []
         if packing.dropped:
             why = "with no target left" if packing.long_examples == "cut" else "as too long"
             losses.append(
-                f"dropped {plural(packing.dropped, 'example')} {why} (the first is number {packing.first_dropped:,})"
+                f"dropped {plural(packing.dropped, kind)} {why} (the first is number {packing.first_dropped:,})"
             )
         if losses:
             yield (
@@ -165,16 +170,17 @@ def chat_warnings(corpus: Corpus) -> Iterator[str]:
                 f"longest example has {packing.longest:,} tokens."
             )
         source = corpus.sources[name]
-        if not isinstance(source, StoredSource) and (unanswered := read_report(source.directory).unanswered).count:
-            yield f"`{name}` {describe_unanswered(unanswered)}"
+        if not isinstance(source, StoredSource) and (report := read_report(source.directory)).unanswered.count:
+            yield f"`{name}` {describe_unanswered(report)}"
 
 
-def describe_unanswered(unanswered: BadRecords) -> str:
+def describe_unanswered(report: Report) -> str:
+    unanswered = report.unanswered
     more = "; ..." if unanswered.count > len(unanswered.first) else "."
-    return (
-        f"has {plural(unanswered.count, 'example')} with no answer to train on (none, an empty one, or one marked "
-        f"bad), dropped: {'; '.join(unanswered.first)}{more}"
-    )
+    what = f"{plural(unanswered.count, 'example')} with no answer to train on (none, an empty one, or one marked bad)"
+    if report.pairs:
+        what = f"{plural(unanswered.count, 'pair')} with no preference (equal answers, or an empty or bad chosen one)"
+    return f"has {what}, dropped: {'; '.join(unanswered.first)}{more}"
 
 
 @dataclass(frozen=True)

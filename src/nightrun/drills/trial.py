@@ -85,7 +85,12 @@ _WHAT_HAPPENS = {
     "gpu_lost": "{who} loses its GPU (simulated)",
     "disk_full": "a save finds the disk full",
 }
-_MOMENTS = {"reduce": ", in the collective", "save": ", during the next save", "join": ", during the next recovery"}
+_MOMENTS = {
+    "reduce": ", in the collective",
+    "save": ", during the next save",
+    "join": ", during the next recovery",
+    "reference": ", while the reference is scored",
+}
 
 
 def default_faults(*, steps: int, workers: int, nodes: int) -> list[FaultConfig]:

@@ -1,14 +1,17 @@
 """A step is a fixed list of microbatches, decided only by the config and the history of settings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from nightrun.config import SettledConfig
 from nightrun.store.history import SettingsHistory
+from nightrun.store.run.reference_table import ReferenceTable
 
 T = TypeVar("T")
 
@@ -50,6 +53,16 @@ class ValidationSet(NamedTuple):
     is_whole: bool = True  # otherwise it is a source's held-out tail, which an evaluation may thin out
 
 
+class ReferenceSet(NamedTuple):
+    """Samples whose loss needs the starting model's scores, in batches that are the same on any number of workers."""
+
+    name: str
+    table: ReferenceTable
+    batches: int  # how many of them the run needs
+    places: Callable[[int], NDArray[np.int64]]  # where a batch's scores go in the table
+    read: Callable[[int], Any]
+
+
 class DataShift(NamedTuple):
     """How later data differs from earlier data."""
 
@@ -62,6 +75,8 @@ class Feed(ABC):
 
     tokens_per_sample: int | None = None
     is_shuffled = True
+    least_reference_count = 2048
+    """The guard measures harm on batches that count about so much in all. With less, chance alone looks like harm."""
     epoch_samples: int | None = None
     """The samples of one epoch, if they are what a run's dataset is recognised by."""
 
@@ -82,6 +97,10 @@ class Feed(ABC):
 
     def read_validation(self, name: str, first: int, count: int) -> Any:
         raise KeyError(name)
+
+    def reference_sets(self, last_step: int) -> list[ReferenceSet]:
+        """Return what `Task.score_as_reference` must have scored before the steps up to `last_step` can be read."""
+        return []
 
     def look_ahead(self, step: int) -> None:  # noqa: B027
         """Start fetching what this step and the next ones will read."""

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import TypeAdapter
@@ -23,11 +23,13 @@ from nightrun.engine.optim.rules import MUON, RULES
 from nightrun.engine.optim.torch_optimizer import TorchOptimizer
 from nightrun.engine.packing import as_words, pack, unpack
 from nightrun.engine.recovery.host_copier import HostCopier
-from nightrun.engine.task import Loss, Task
+from nightrun.engine.task import Task
 from nightrun.engine.tasks.model_factory import CONSTANTS, constants_of, is_trained
 from nightrun.runtime.collectives import Group
 from nightrun.runtime.messages.reports import Debt
 from nightrun.store.checkpoints.tensors import WEIGHTS_PREFIX
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -180,8 +182,8 @@ class TrainState:
         weights, kind = list(self.weights.values()), ExactSum if train.reduction == "exact" else NativeSum
         return kind([each.shape for each in weights], self.units, weights[0].device)
 
-    def forward(self, compute_loss: Callable[[], Loss]) -> Loss:
-        return compute_loss()
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
 
     def backward(self, objective: Tensor, take: GradientSink) -> set[int]:
         """Hand the gradients to `take`. For a user's task, return the indices of the weights that got none."""

@@ -28,6 +28,7 @@ class ModelCounts:
     width: int
     vocab_size: int
     seq_len: int
+    """The tokens of a sample, over all its sequences."""
     flops: int
     """For each token, forward and backward."""
     attention_flops: int

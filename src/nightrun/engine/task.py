@@ -161,6 +161,10 @@ class Task:
 
         return ModuleFactory(self)
 
+    def score_as_reference(self, model: Any, batch: Any) -> Tensor:
+        """Return a batch's scores in float64, for the feed's `reference_sets`. The model has its starting weights."""
+        raise self._missing("score_as_reference(self, model, batch)")
+
     def make_evaluation_suite(self) -> EvaluationSuite | None:
         """Return what is scored beside the validation loss."""
         return None

@@ -26,6 +26,7 @@ from nightrun.engine.pace import PaceClock
 from nightrun.engine.passes import Passes
 from nightrun.engine.recovery.required_checkpoints import BackupCopy, RequiredCheckpoints
 from nightrun.engine.recovery.state_manager import StateManager
+from nightrun.engine.reference import ReferenceScorer
 from nightrun.engine.step import StepResult, StepRunner
 from nightrun.engine.storage_wait import give_up_after_saving
 from nightrun.engine.task import Task
@@ -154,6 +155,8 @@ class Trainer:
                     self._control.send(replace(report, generation=self._order.generation, paces=()))
         if not self._order.stop:  # a stop has little time, so it saves the ledger and leaves the audit to a resume
             self._ledger.redo_if_void(state)
+            scorer = ReferenceScorer(self._passes, self._auditor, min(self._fingerprints), self._signature)
+            scorer.complete(state, max(self._last_step, state.step))
             if self._order.audit and state.counters.audited_step < state.step and self._is_guarded():
                 self._auditor.audit_between_steps(state)
         if context.state_manager.saves:
@@ -198,7 +201,9 @@ class Trainer:
             loss=finite_or_none(result.loss),
             lr=lr,
             grad_norm=finite_or_none(result.grad_norm),
-            tokens_per_s=round(feed.count_per_step / seconds, 1) if feed.tokens_per_sample else None,
+            tokens_per_s=round(feed.batch_size * feed.tokens_per_sample / seconds, 1)
+            if feed.tokens_per_sample
+            else None,
             seconds=round(seconds, 6),
             workers=self._group.size,
             applied=verdict.accept,

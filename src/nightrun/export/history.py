@@ -50,6 +50,7 @@ def read_history(source: Source) -> History | None:
     status, is_left = read_status(run), source.selection.checkpoint.is_abandoned(record.history)
     seq_len, batch_size = record.config["data"]["seq_len"], record.config["train"]["batch_size"]
     drawn = Draws(history, batch_size).in_steps(1, step) if step else Counter()
+    sequences = 2 if "dpo" in record.config else 1  # in a sample
     entries = _logbook_until(run, history, step)
     steps_lost: Counter[str] = Counter()
     for entry in with_each_cost_once(entries):
@@ -61,8 +62,8 @@ def read_history(source: Source) -> History | None:
         step,
         history.latest.total_steps,
         seq_len,
-        batch_size,
-        {source: samples * seq_len for source, samples in drawn.most_common()},
+        batch_size * sequences,
+        {source: samples * sequences * seq_len for source, samples in drawn.most_common()},
         _latest(run.validation, history, step),
         _latest(run.evals, history, step),
         Counter(entry["kind"] for entry in entries),

@@ -1,5 +1,7 @@
 """The counts of a language model from which the time of its steps follows."""
 
+from dataclasses import replace
+
 from nightrun.config import LanguageModelConfig
 from nightrun.config.schema import Precision
 from nightrun.config.settled import SettledModel
@@ -30,6 +32,7 @@ def count_model(
 
 def counts_of(config: LanguageModelConfig) -> ModelCounts:
     optimizer, precision = config.optimizer.name, config.train.precision
-    return count_model(
+    counts = count_model(
         config.model, config.data.seq_len, optimizer=optimizer, precision=precision, saved_bytes=state_bytes(config)
     )
+    return replace(counts, seq_len=config.sample_length)

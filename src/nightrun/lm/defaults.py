@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nightrun.config import Config, LanguageModelConfig
 from nightrun.config.data import DataConfig
 from nightrun.config.hardware import Machine
 from nightrun.config.mix import first_weights, samples_by_epochs, settle_mix
 from nightrun.config.model import ModelConfig
-from nightrun.config.schema import OptimizerConfig, Precision, usual_warmup_steps
+from nightrun.config.schema import Precision, usual_warmup_steps
 from nightrun.config.settled import SettledModel, SettledOptimizer, narrowed
 from nightrun.config.values import with_values
 from nightrun.engine.placement import Earlier, Placement, device_and_precision, place
@@ -53,8 +53,11 @@ def settle(config: Config, facts: Facts) -> tuple[LanguageModelConfig, Placement
     config = _with_cpu_precision(config, model, facts)
     batch_size = batch_size_for(config, model, seq_len, samples)
     steps = _steps(config, model, seq_len, batch_size, samples)
-    data = settle_mix(facts.data, samples, seq_len=seq_len, batch_size=batch_size, steps=steps)
-    optimizer = _optimizer(config.optimizer, model, batch_size * seq_len, steps)
+    tokens_per_step = batch_size * seq_len * config.sequences_per_sample
+    data = settle_mix(
+        facts.data, samples, seq_len=seq_len, batch_size=batch_size, tokens_per_step=tokens_per_step, steps=steps
+    )
+    optimizer = _optimizer(config, model, tokens_per_step, steps)
     work = workload(config, model, seq_len, batch_size, optimizer, facts.allocation.machine)
     placement = place(config, facts.allocation, work, steps, facts.earlier)
     sections = {"model": model, "data": data, "optimizer": optimizer}
@@ -79,7 +82,7 @@ def foresee_placement(config: Config, allocation: Allocation) -> Placement:
     model, data = _with_vocabulary(config.model, 1), config.data
     seq_len = data.seq_len or usual_length(model)
     batch_size = batch_size_for(config, model, seq_len, {})
-    optimizer = _optimizer(config.optimizer, model, batch_size * seq_len, 1)
+    optimizer = _optimizer(config, model, batch_size * seq_len, 1)
     return place(
         config, allocation, workload(config, model, seq_len, batch_size, optimizer, allocation.machine), 1, None
     )
@@ -134,9 +137,12 @@ def _with_vocabulary(model: ModelConfig, tokens: int) -> SettledModel:
 
 
 def _steps(config: Config, model: SettledModel, seq_len: int, batch_size: int, samples: Mapping[str, int]) -> int:
-    duration, epoch, tokens_per_step = config.train.duration, _epoch_samples(config.data, samples), batch_size * seq_len
+    duration, epoch = config.train.duration, _epoch_samples(config.data, samples)
+    tokens_per_step = batch_size * seq_len * config.sequences_per_sample
     if duration is None and (total := samples_by_epochs(config.data, samples)):
         return math.ceil(round(total / batch_size, 6))
+    if duration is None and config.dpo:
+        return max(math.ceil(epoch / batch_size), _FEWEST_TUNING_STEPS)
     if duration is None:
         most = max(3 * epoch // batch_size, _FEWEST_TUNING_STEPS) if model.is_tuning else 4 * epoch // batch_size
         return max(1, min(20 * model.parameters(model.vocab_size) // tokens_per_step, most))
@@ -145,7 +151,8 @@ def _steps(config: Config, model: SettledModel, seq_len: int, batch_size: int, s
     return -(-int(duration.value) // tokens_per_step) if duration.unit == "tokens" else int(duration.value)
 
 
-def _optimizer(given: OptimizerConfig, model: ModelConfig, tokens_per_step: int, steps: int) -> SettledOptimizer:
+def _optimizer(config: Config, model: ModelConfig, tokens_per_step: int, steps: int) -> SettledOptimizer:
+    given = config.optimizer
     has_clip = given.update_clip is not None
     if has_clip and given.name not in ("adamw", None):  # the run chose it when it began
         raise InputError(
@@ -158,16 +165,18 @@ def _optimizer(given: OptimizerConfig, model: ModelConfig, tokens_per_step: int,
         SettledOptimizer,
         given,
         name=name,
-        lr=given.lr or usual_learning_rate(model, name),
+        lr=given.lr or usual_learning_rate(model, name, dpo=bool(config.dpo)),
         warmup_steps=usual_warmup_steps(steps) if given.warmup_steps is None else given.warmup_steps,
         **{key: value for key, value in recipe.items() if key not in given.model_fields_set},
     )
 
 
-def usual_learning_rate(model: ModelConfig, optimizer: str) -> float:
-    """Trained weights take a tenth of the rate that new ones do, and adapters are new."""
+def usual_learning_rate(model: ModelConfig, optimizer: str, *, dpo: bool = False) -> float:
+    """Trained weights take a tenth of the rate that new ones do, and adapters are new. DPO takes far less again."""
     family = DEFAULT if model.is_tuning else model.family
     rate = family.learning_rate(model.d_model, "adamw" if model.is_tuning and optimizer == "muon" else optimizer)
+    if dpo and model.is_tuning:
+        return float(f"{rate / (10 if model.lora else 200):.2g}")
     return float(f"{rate / 10:.2g}") if model.is_tuning and not model.lora else rate
 
 
@@ -175,17 +184,19 @@ def workload(
     config: Config, model: SettledModel, seq_len: int, batch_size: int, optimizer: SettledOptimizer, machine: Machine
 ) -> Workload:
     device, precision = device_and_precision(config, machine)
+    length = seq_len * config.sequences_per_sample
     footprint = count_footprint(
-        model, seq_len, optimizer=optimizer.name, reduction=config.train.reduction, device=device, precision=precision
+        model, length, optimizer=optimizer.name, reduction=config.train.reduction, device=device, precision=precision
     )
-    largest = max(1, _MICROBATCH_TOKENS[device] // seq_len)
+    largest = max(1, _MICROBATCH_TOKENS[device] // length)
     microbatches = 2 * math.ceil(batch_size / largest / 2)  # an even number of about equal ones shares out best
+    counts = count_model(model, seq_len, optimizer=optimizer.name, precision=precision, saved_bytes=footprint.saved)
     smaller = "set `model.lora`" if model.is_tuning and not model.lora else "choose a smaller model"
     return Workload(
         batch_size=batch_size,
         usual_microbatch=math.ceil(batch_size / microbatches),
         footprint=footprint,
-        model=count_model(model, seq_len, optimizer=optimizer.name, precision=precision, saved_bytes=footprint.saved),
+        model=replace(counts, seq_len=length),
         can_shard=not config.optimizer.update_clip,
         is_foreign=config.task is not None or model.uses_transformers,
         ways_to_shrink=f"lower `data.seq_len`, or {smaller}",

@@ -47,11 +47,11 @@ class TokenFeed(Feed):
     ) -> None:
         super().__init__(config, history)
         self._config, self.is_shuffled = config, config.data.shuffle
-        self.tokens_per_sample = self._length = config.data.seq_len
+        self.tokens_per_sample = self._length = config.sample_length
         self._most_held_out = max(1, config.eval.validation_tokens // self._length)
         self.dataset = Dataset(
             corpus,
-            seq_len=self._length,
+            seq_len=config.data.seq_len,
             holdout=config.data.holdout,
             seed=config.seed,
             shuffle=config.data.shuffle,

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from nightrun.errors import InputError
 from nightrun.evals.live_suite import check_chat_template, prepare_suite, read_requests
 from nightrun.evals.suite import Request
 from nightrun.lm.defaults import Facts, batch_size_for, settle, usual_length
+from nightrun.lm.preferences.config import dpo_section, model_for_dpo
 from nightrun.lm.remix import MIX_SETTINGS, meeting_epochs, refuse_idle_weights
 from nightrun.lm.sizes import flops_per_token, footprint_of, least_activation_bytes
 from nightrun.lm.starting_model import (
@@ -38,7 +40,6 @@ from nightrun.store.history import SettingsHistory
 from nightrun.store.run import RunDir
 from nightrun.store.run.layout import RunRecord
 
-_TASK = "nightrun.lm.task:LanguageModelTask"
 _SHORTEST_FITTED, _LONGEST_FITTED = 128, 4096
 
 Progress = Callable[[str, int, int], None]
@@ -66,19 +67,31 @@ class LanguageModelJob(Job):
 
     @property
     def microbatch_flops(self) -> float | None:
-        tokens = self.config.train.microbatch_size * self.config.data.seq_len
+        tokens = self.config.train.microbatch_size * self.config.sample_length
         return None if self.task else flops_per_token(self.config) * tokens
 
     @property
+    def _own_task(self) -> str:
+        return (
+            "nightrun.lm.preferences.task:PreferenceTask" if self.config.dpo else "nightrun.lm.task:LanguageModelTask"
+        )
+
+    @property
     def preload(self) -> tuple[str, ...]:
-        return (_TASK.partition(":")[0], *libraries(self.config), *super().preload)
+        return (self._own_task.partition(":")[0], *libraries(self.config), *super().preload)
 
     @property
     def parameters(self) -> int:
         return (self.task and self.task.parameters) or self.config.model.parameters(self.config.model.vocab_size)
 
     def for_workers(self) -> dict[str, Any]:
-        return {"task": self.task.for_workers() if self.task else _TASK, "corpus": self.corpus.model_dump(mode="json")}
+        return {
+            "task": self.task.for_workers() if self.task else self._own_task,
+            "corpus": self.corpus.model_dump(mode="json"),
+        }
+
+    def headline(self) -> str:
+        return super().headline() + (f" The loss is DPO's, with beta {dpo.beta:g}." if (dpo := self.config.dpo) else "")
 
     def notes(self) -> list[str]:
         return [line for each in filter(None, (self.corpus, self.corpus.validation)) for line in describe_losses(each)]
@@ -107,6 +120,8 @@ class LanguageModelJob(Job):
         shutil.copytree(parent.tokenizer, fork.tokenizer)
         if self.start:
             self.start.install(fork)
+        with suppress(OSError):  # it only saves time
+            shutil.copytree(parent.reference, fork.reference)
 
     def write_files(self, run: RunDir) -> None:
         super().write_files(run)
@@ -152,6 +167,8 @@ def prepare_language_model_job(
     corpus = corpus_at(seq_len)
     run_tokenizer = tokenizer_of_run(data, tokenizer, corpus)
     check_chat_template(config.eval, run_tokenizer)
+    config = config.model_copy(update={"dpo": dpo_section(config, corpus)})
+    model = model_for_dpo(model, given.model) if config.dpo else model
     model.check_own_loss(padded=bool(corpus.packings))
     if start and has_chat(corpus) and data.pack:
         check_packing(start, "`data.pack` puts several examples in a sample", "Set `data.pack: false`")

@@ -53,7 +53,7 @@ def footprint_of(config: LanguageModelConfig) -> Footprint:
     train = config.train
     return count_footprint(
         config.model,
-        config.data.seq_len,
+        config.sample_length,
         optimizer=config.optimizer.name,
         reduction=train.reduction,
         device=train.device,
@@ -75,7 +75,7 @@ def least_activation_bytes(config: LanguageModelConfig) -> int:
     spec = config.model.spec()
     block = spec.frozen_block_activations()
     values = spec.n_layers * spec.d_model + block if config.recomputes_blocks else spec.n_layers * block
-    return (2 if config.train.precision == "bf16" else 4) * config.data.seq_len * values
+    return (2 if config.train.precision == "bf16" else 4) * config.sample_length * values
 
 
 def attention_flops(model: SettledModel, seq_len: int) -> int:

@@ -26,6 +26,18 @@ from nightrun.models.layers.loss import IGNORED
 from nightrun.store.history import SettingsHistory
 
 
+class TokenSource:
+    """The corpus that `train` prepared, and the reader of its shards. A task keeps them from group to group."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.corpus = Corpus.model_validate(context.prepared["corpus"])
+        self.pad_id = next(iter(self.corpus.sources.values())).end_id
+        self.reader = ShardReader(context.config.data)
+        if context.wait_for_storage and (report := context.report_damaged_file):
+            self.reader.background.wait = context.wait_for_storage
+            self.reader.background.report = lambda damage: report(*damage)
+
+
 class LanguageModelTask(Task):
     """Trains the config's `model` to predict the next token of its `data`.
 
@@ -66,8 +78,8 @@ class LanguageModelTask(Task):
         settings, options = self.run_context.settings, {}
         if model.training and settings:
             options = {"z_loss": settings.z_loss, "embedding_grad_scale": settings.embedding_grad_scale}
-            options["pad_id"] = next(iter(self.__corpus.sources.values())).end_id
-            options["sparse_targets"] = any(source.is_chat for source in self.__corpus.sources.values())
+            options["pad_id"] = self.__source.pad_id
+            options["sparse_targets"] = any(source.is_chat for source in self.__source.corpus.sources.values())
         sums = model.loss(*batch, **options)  # type: ignore[arg-type]
         # A subclass adds its terms to a sum, while a model's own mean is best scaled after the backward pass.
         is_mean = sums.is_mean and not overrides(self, "loss", LanguageModelTask)
@@ -91,7 +103,7 @@ class LanguageModelTask(Task):
         return [block for module in model.modules() if isinstance(module, CausalLM) for block in module.blocks()]
 
     def make_feed(self, history: SettingsHistory) -> TokenFeed:
-        return TokenFeed(self.__config, self.__corpus, history, self.__reader)
+        return TokenFeed(self.__config, self.__source.corpus, history, self.__source.reader)
 
     def make_model_factory(self) -> ModelFactory:
         if overrides(self, "model", LanguageModelTask):
@@ -108,7 +120,9 @@ class LanguageModelTask(Task):
 
     def usual_learning_rate(self) -> float | None:
         config = self.__config
-        return usual_learning_rate(config.model, config.optimizer.name) if config.optimizer.name else None
+        return (
+            usual_learning_rate(config.model, name, dpo=bool(config.dpo)) if (name := config.optimizer.name) else None
+        )
 
     def chance_loss(self) -> float | None:
         is_own = overrides(self, "loss", LanguageModelTask)
@@ -122,14 +136,5 @@ class LanguageModelTask(Task):
         return config
 
     @cached_property
-    def __corpus(self) -> Corpus:
-        return Corpus.model_validate(self.run_context.prepared["corpus"])
-
-    @cached_property
-    def __reader(self) -> ShardReader:
-        context = self.run_context
-        reader = ShardReader(context.config.data)
-        if context.wait_for_storage and (report := context.report_damaged_file):
-            reader.background.wait = context.wait_for_storage
-            reader.background.report = lambda damage: report(*damage)
-        return reader
+    def __source(self) -> TokenSource:
+        return TokenSource(self.run_context)

@@ -3,6 +3,7 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,7 @@ from nightrun.models.layers.basic import project
 from nightrun.models.layers.cache import KVCache, LayerCache
 from nightrun.models.layers.compiling import compiled, matrices_as_autocast
 from nightrun.models.layers.documents import DocumentMask
+from nightrun.models.layers.likelihood import Likelihoods, log_likelihoods
 from nightrun.models.layers.loss import LossSum, head_cross_entropy
 from nightrun.models.layers.tree import TreeMask
 from nightrun.models.predictor import DecoderPredictor
@@ -165,6 +167,12 @@ class Decoder(CausalLM):
         hidden = self(inputs, documents=documents, logits=False, embedding_grad_scale=embedding_grad_scale)
         options = {"sparse_targets": sparse_targets, "compiles": self._compiles}
         return head_cross_entropy(hidden.flatten(0, 1), self.head_weight(), targets.flatten(), z_loss, **options)
+
+    def log_likelihoods(
+        self, inputs: Tensor, targets: Tensor, documents: Tensor | None = None, *, pad_id: int | None = None
+    ) -> Likelihoods:
+        hidden = self(inputs, documents=documents, logits=False).flatten(0, 1)
+        return log_likelihoods(hidden, partial(project, weight=self.head_weight()), targets.flatten())
 
     def base_network(self) -> nn.Module:
         return self

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from nightrun.models.layers.likelihood import Likelihoods
 from nightrun.models.layers.loss import LossSum
 
 if TYPE_CHECKING:
@@ -32,6 +33,12 @@ class CausalLM(nn.Module, ABC):
         fills the end of a row, which a model's own loss terms leave out. `sparse_targets` says that the data
         ignores many targets, as chat data does.
         """
+
+    @abstractmethod
+    def log_likelihoods(
+        self, inputs: Tensor, targets: Tensor, documents: Tensor | None = None, *, pad_id: int | None = None
+    ) -> Likelihoods:
+        """Returns the log-likelihood of each target that is not ignored. The arguments are those of `loss`."""
 
     @abstractmethod
     def blocks(self) -> list[nn.Module]:

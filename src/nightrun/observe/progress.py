@@ -41,9 +41,9 @@ def progress_line(status: Status) -> str:
     if validation := validation_loss(status):
         parts.append(f"val {validation}")
     parts += named_metrics(status.val_metrics, "val ", 1) or named_metrics(status.metrics, most=1)
-    if status.phase == "starting":
+    if status.phase == "starting" and status.reference_scored is None:
         parts.append("starting workers")
-    elif status.phase != "training":
+    elif status.phase != "training" or status.reference_scored is not None:
         parts.append(activity(status))
     elif (pace := speed(status)) and status.seconds_left is not None:
         parts += [pace, f"{duration(status.seconds_left)} left"]

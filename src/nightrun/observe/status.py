@@ -16,6 +16,8 @@ def _places(workers: Sequence[Mapping[str, Any]]) -> str:
 
 def activity(status: Status) -> str:
     """What the run is doing, in a few words."""
+    if status.state == "running" and status.reference_scored is not None:
+        return f"scoring the reference, {status.reference_scored:.0%}"
     phases = {
         "starting": "starting",
         "resuming": f"resuming from {status.step:,}",

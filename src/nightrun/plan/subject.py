@@ -106,7 +106,7 @@ def _sizes_of(job: LanguageModelJob) -> DataSizes:
     splits = {name: job.corpus.split(name, seq_len, config.data.holdout) for name in config.data.sources}
     used = {name for name, source in config.data.sources.items() if source.weight}
     used |= {name for phase in config.data.phases for name, weight in phase.weights.items() if weight}
-    most = max(1, config.eval.validation_tokens // seq_len)
+    most = max(1, config.eval.validation_tokens // config.sample_length)
     if job.tasks or config.eval.prompts:
         with TemporaryDirectory() as folder:
             suite = Path(folder) / "suite.npz"
@@ -115,7 +115,8 @@ def _sizes_of(job: LanguageModelJob) -> DataSizes:
     validation = sum(min(most, split.validation) for split in splits.values())
     if apart := job.corpus.validation:
         validation += sum(whole_samples(apart, name, seq_len) for name in apart.sources)
-    return DataSizes(seq_len * sum(splits[name].training for name in used), seq_len * validation, tasks)
+    length = config.sample_length
+    return DataSizes(length * sum(splits[name].training for name in used), length * validation, tasks)
 
 
 def subject_of(request: Request, preset: str | None, display: Display) -> Subject:

@@ -84,7 +84,7 @@ class Timing:
 
     @property
     def _evaluation_seconds_a_step(self) -> float:
-        config, seq_len = self.config, self.config.data.seq_len
+        config, seq_len = self.config, self.config.sample_length
         held_out = round(self.world.validation_tokens / seq_len)
         schedule = schedule_for(config, round(self.world.task_tokens), {"all": held_out})
         if config.eval.on_spare or not schedule.every:

@@ -83,7 +83,7 @@ def summary(plan: Plan) -> list[str]:
     rows = {
         "Model": f"{name}, {count(subject.parameters)} parameters, trained with {config.optimizer.name}",
         "Tokens": f"{count(subject.tokens)}, or {_number(subject.tokens / subject.parameters)} a parameter",
-        "Steps": f"{config.total_steps:,} of {train.batch_size:,} x {config.data.seq_len:,} tokens, "
+        "Steps": f"{config.total_steps:,} of {train.batch_size:,} x {config.sample_length:,} tokens, "
         f"each {_ranged(found.step_seconds, '{:.3g} s'.format)}",
         "Hardware": workers + spares,
         "Layout": _layout(timing),

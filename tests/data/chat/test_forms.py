@@ -132,13 +132,6 @@ def test_reasoning_in_a_list_of_blocks_is_trained_on(write, reasoning):
     assert shown(write("a.jsonl", jsonl([record])))[0]["trained"] == [f"<think>\nso\n</think>\n\nb{END}"]
 
 
-def test_preferences_in_the_form_of_openai_are_named(write, prepare):
-    _, good, _, bad = talk(*"abac")
-    record = {"input": {"messages": talk("a")}, "preferred_output": [good], "non_preferred_output": [bad]}
-    with pytest.raises(InputError, match="it is preference data"):
-        prepare(write("a.jsonl", jsonl([record])))
-
-
 def test_a_row_of_an_array_or_a_table_is_named_too(write, prepare):
     records = [*FORMS["messages"], {"prompt": "", "messages": [{"role": "narrator", "content": "x"}]}]
     for name, place in (("a.json", "line 28"), ("a.csv", "line 4"), ("a.parquet", "row 3")):

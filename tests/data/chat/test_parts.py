@@ -331,16 +331,6 @@ def test_answers_that_are_marked_bad_are_not_trained_on(under):
         assert trained({"prompt": "a", "completion": "b", **mark}, under("plain")) == [["b<|e|>"]]
 
 
-@pytest.mark.parametrize("form", ["auto", "chat"])
-def test_preference_data_is_named_as_such(write, prepare, form):
-    listed = {"chosen": talk("a", "b"), "rejected": talk("a", "c")}
-    texts = {"prompt": "a", "chosen": "b", "rejected": "c"}
-    for number, record in enumerate([listed, texts, listed | {"prompt": "a"}, listed | {"messages": talk("a", "b")}]):
-        with pytest.raises(InputError, match="line 1: it is preference data") as refusal:
-            prepare({"path": write(f"{number}.jsonl", jsonl([record])), "form": form})
-        assert "`field`" not in str(refusal.value)
-
-
 def test_a_file_whose_only_prompt_is_null_says_so(write, prepare):
     with pytest.raises(InputError, match="line 1: the field 'prompt' is null"):
         prepare(write("a.jsonl", jsonl([{"prompt": None, "response": "b"}])))

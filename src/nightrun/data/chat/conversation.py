@@ -57,11 +57,14 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
     variables: dict[str, Any]
     """Further variables for the template: the record's `documents` and `chat_template_kwargs`."""
+    rejected: "Conversation | None" = None
+    """In a preference pair, the worse conversation. Each is trained on only from where the two part."""
 
     @property
     def text(self) -> str:
         """All its text, which cleaning judges and a tokenizer is trained on."""
-        return "\n\n".join(text for turn in self.turns for text in turn.texts)
+        worse = [turn for turn in self.rejected.turns if turn.trained] if self.rejected else []
+        return "\n\n".join(text for turn in (*self.turns, *worse) for text in turn.texts)
 
 
 def function_of(given: Any) -> Any:

@@ -53,19 +53,35 @@ class ChatEncoder:
     def encode(
         self, conversations: Sequence[Conversation], on_bad_record: Callable[[str], None] | None
     ) -> list[Ids | None]:
-        """Return each conversation's examples end to end, or None if it has no answer or the template refuses it."""
+        """Return each conversation's examples end to end, or None if it has no answer or the template refuses it.
+
+        A preference pair gives two examples, the chosen one first.
+        """
         encoded: list[Ids | None] = []
         waiting: list[list[Example]] = []
         characters = 0
         for conversation in conversations:
             try:
-                waiting.append(lay_out(conversation, self._template_for(conversation)) if conversation.turns else [])
+                waiting.append(self._examples(conversation) if conversation.turns else [])
             except TemplateRefusal as refusal:
                 skip_or_refuse(f"{conversation.place}: {refusal}", on_bad_record)
                 waiting.append([])
             if (characters := characters + sum(len(each.text) for each in waiting[-1])) >= _CHARACTERS_AT_ONCE:
                 encoded, waiting, characters = encoded + self._encoded(waiting), [], 0
-        return encoded + self._encoded(waiting)
+        encoded += self._encoded(waiting)
+        return [
+            _as_pair(ids) if each.rejected and ids is not None else ids
+            for each, ids in zip(conversations, encoded, strict=True)
+        ]
+
+    def _examples(self, conversation: Conversation) -> list[Example]:
+        examples = lay_out(conversation, template := self._template_for(conversation))
+        if conversation.rejected and len(examples := examples + lay_out(conversation.rejected, template)) > 2:
+            raise TemplateRefusal(
+                "Its two conversations differ in several answers, and the chat template rewrites earlier ones, so "
+                "they cannot be scored as one text each. End both after the first answer that differs."
+            )
+        return examples
 
     def _template_for(self, conversation: Conversation) -> Template:
         switches = {name: value for name, value in conversation.variables.items() if name != "documents"}
@@ -101,6 +117,16 @@ class ChatEncoder:
             marked[max(start, 1) : end] |= TRAINED  # nothing predicts an example's first token
         marked[-1] |= LAST
         return marked
+
+
+def _as_pair(marked: Ids) -> Ids:
+    """Score both examples from the same token on, and up to the end of the template's text, as TRL does."""
+    examples = np.split(marked, np.flatnonzero(marked & LAST)[:1] + 1)
+    targets = [np.flatnonzero(example & TRAINED) for example in examples]
+    for example, own in zip(examples, targets, strict=True):
+        example[min(each[0] for each in targets) : own[0]] |= TRAINED
+        example[own[-1] :] |= TRAINED
+    return marked
 
 
 def _answers_of(example: Example) -> list[_Answer]:

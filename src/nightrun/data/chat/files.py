@@ -3,31 +3,32 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
-from typing import Literal
 
 from nightrun.config.data import Form
 from nightrun.data.chat.conversation import Conversation
-from nightrun.data.chat.forms import ALL_FIELDS, FIELDS, conversation_in, is_a_form, refuse_preferences
+from nightrun.data.chat.forms import ALL_FIELDS, FIELDS, conversation_in, is_a_form, is_a_pair
 from nightrun.data.chat.messages import is_missing
+from nightrun.data.chat.pairs import pair_in
+from nightrun.data.corpus import Reading
 from nightrun.data.readers.documents import read_documents
 from nightrun.data.readers.formats import may_be_taken_for_chat, open_records
 from nightrun.data.readers.input_file import InputFile, reading
 from nightrun.data.readers.record import BadRecord, Record, folded, skip_or_refuse
 from nightrun.errors import InputError
 
-Reading = Literal["text", "chat"]
-
 _RECORDS_LOOKED_AT = 100
 _APART = "Put plain text and chat data in separate sources."
 
 
 def reading_of(files: Sequence[InputFile], form: Form, field: str | None) -> Reading:
-    """Decide from the first file whether a source is text or chat. If it could be either, ask for `form`."""
-    if form != "auto" or field is not None:
-        return "chat" if form == "chat" else "text"
+    """Decide from the first file whether a source is text, chat or preference pairs. If unsure, ask for `form`."""
+    if form == "text" or field is not None:
+        return "text"
     with reading(files[0]):
-        names, filled, is_chat = _names_up_to_a_chat_record(files[0])
-        if not is_chat:  # if each record has a null for its prompt or its answer, reading it as chat says so
+        names, filled, found = _names_up_to_a_chat_record(files[0])
+        if found == "pairs" or form == "chat":
+            return found or "chat"
+        if not found:  # if each record has a null for its prompt or its answer, reading it as chat says so
             return "chat" if is_a_form(names) and "text" not in names and not filled.isdisjoint(FIELDS) else "text"
         if "text" in names or _reads_as_text(files[0]):
             raise InputError(
@@ -37,8 +38,8 @@ def reading_of(files: Sequence[InputFile], form: Form, field: str | None) -> Rea
         return "chat"
 
 
-def _names_up_to_a_chat_record(file: InputFile) -> tuple[set[str], set[str], bool]:
-    """Return the first records' field names, those that are not null, and whether one record is chat data."""
+def _names_up_to_a_chat_record(file: InputFile) -> tuple[set[str], set[str], Reading | None]:
+    """Return the first records' field names, those that are not null, and what the first chat record is, if any."""
     names: set[str] = set()
     filled: set[str] = set()
     for record in _first_records(file):
@@ -46,13 +47,9 @@ def _names_up_to_a_chat_record(file: InputFile) -> tuple[set[str], set[str], boo
             fields = {folded(key): value for key, value in record.content.items() if not is_missing(value)}
             names.update(map(folded, record.content))
             filled.update(fields)
-            try:
-                refuse_preferences(fields)
-            except BadRecord as problem:
-                raise InputError(f"{record.place(file.location)}: {problem}") from None
-            if is_a_form(set(fields)):
-                return names, filled, True
-    return names, filled, False
+            if is_a_pair(fields) or is_a_form(set(fields)):
+                return names, filled, "pairs" if is_a_pair(fields) else "chat"
+    return names, filled, None
 
 
 def _first_records(file: InputFile) -> Iterator[Record]:
@@ -77,7 +74,7 @@ def with_chat_hint(file: InputFile, field: str | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if reading_of([file], "auto", field) != "chat":
+        if reading_of([file], "auto", field) == "text":
             raise
         raise InputError(f"{error} The file is chat data, and this source is read as plain text. {_APART}") from None
 
@@ -85,16 +82,18 @@ def with_chat_hint(file: InputFile, field: str | None) -> Iterator[None]:
 def read_conversations(
     file: InputFile,
     *,
+    pairs: bool = False,
     on_bad_record: Callable[[str], None] | None = None,
     on_bytes: Callable[[int], None] | None = None,
 ) -> Iterator[Conversation]:
+    parse = pair_in if pairs else conversation_in
     with _records_of(file) as (records, bytes_read):
         for record in records:
             place = record.place(file.location)
             try:
                 if isinstance(record.content, BadRecord):
                     raise record.content
-                conversation = conversation_in(record.content, place, columnar=record.unit == "row")
+                conversation = parse(record.content, place, columnar=record.unit == "row")
             except BadRecord as problem:
                 skip_or_refuse(f"{place}: {problem}", on_bad_record)
                 continue

@@ -1,6 +1,6 @@
 """Reads a record in any of the usual forms of instruction and chat data as a conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nightrun.data.chat.conversation import MAX_CHARACTERS, MAX_MESSAGES, REASONING_KEYS, Conversation, Turn
@@ -24,23 +24,23 @@ from nightrun.data.chat.messages import (
 from nightrun.data.readers.record import BadRecord, folded
 from nightrun.data.tokenizers.chat_template import well_formed
 
-_TURNS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt")
+TURNS = ("messages", "conversations", "conversation")
+PROMPTS = ("instruction", "prompt")
 _ANSWERS = ("response", "completion", "output")
-_CONTEXTS = ("input", "context")
+CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
-_PREFERENCES = (
+PREFERENCES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
     ("preferred_output", "non_preferred_output"),
 )
 _QUALITY_FIELDS = ("label", "kto_tag", "train", "weight")
-_OTHERS = ("loss_mask", "functions", "tool_calls", "documents", "chat_template_kwargs")
+_OTHERS = ("loss_mask", "functions", "tool_calls", "documents", "chat_template_kwargs", "question")
 
 # `FIELDS` show that a file is chat data. `ALL_FIELDS` are all those that are read.
-FIELDS: tuple[str, ...] = ("prompt", "instruction", *_TURNS, *_ANSWERS, *_CONTEXTS, *_SYSTEMS, "history", "tools")
-FIELDS += tuple(name for pair in _PREFERENCES for name in pair)
+FIELDS: tuple[str, ...] = ("prompt", "instruction", *TURNS, *_ANSWERS, *CONTEXTS, *_SYSTEMS, "history", "tools")
+FIELDS += tuple(name for pair in PREFERENCES for name in pair)
 ALL_FIELDS = (*FIELDS, *REASONING_KEYS, *_QUALITY_FIELDS, *MEDIA, *_OTHERS)
 
 _KNOWN = frozenset(ALL_FIELDS)
@@ -50,34 +50,48 @@ _RESERVED_VARIABLES = ("self", "messages", "prompt", "add_generation_prompt")
 
 def is_a_form(names: set[str]) -> bool:
     """Whether these fields make a conversation: a list of messages, or a prompt and an answer."""
-    return not names.isdisjoint(_TURNS) or not (names.isdisjoint(_PROMPTS) or names.isdisjoint(_ANSWERS))
+    return not names.isdisjoint(TURNS) or not (names.isdisjoint(PROMPTS) or names.isdisjoint(_ANSWERS))
 
 
-def refuse_preferences(fields: dict[str, Any]) -> None:
-    for good, bad in _PREFERENCES:
-        if all(isinstance(fields.get(name), str | list | dict) for name in (good, bad)) and fields[good]:
-            raise BadRecord(
-                f"it is preference data, with {good!r} and {bad!r} answers, which nightrun does not train on. To learn "
-                f"the better answers alone, save them as 'messages' or as 'prompt' and 'response', without {bad!r}."
-            )
+def is_a_pair(fields: dict[str, Any]) -> bool:
+    """Whether these fields are a better and a worse answer."""
+    return any(
+        all(isinstance(fields.get(name), str | list | dict) for name in pair) and (fields[pair[0]] or fields[pair[1]])
+        for pair in PREFERENCES
+    )
 
 
 def conversation_in(record: dict[str, Any], place: str, *, columnar: bool = False) -> Conversation:
     """Parse a record, or raise `BadRecord`. `columnar` says that it is a row of Parquet or Arrow."""
-    fields = _known_fields(record, columnar)
-    refuse_preferences(fields)
+    fields = known_fields(record, columnar)
+    if is_a_pair(fields):
+        raise BadRecord("it is a preference pair, and the source's first record is not. Keep the two kinds apart.")
+
+    def read_turns(tool_lists: list[Any]) -> list[Turn]:
+        listed = first_filled(fields, TURNS)
+        if not listed or (fields[listed] == "" and first_filled(fields, PROMPTS)):
+            return list(_prompt_and_answer(fields, record, tool_lists))
+        _refuse_stray_answer(turns := _listed(fields, listed, tool_lists), fields)
+        return turns
+
+    conversation = conversation_of(fields, place, read_turns)
+    turns = conversation.turns
+    if turns and turns[0].trained:  # an answer to nothing teaches nothing, and templates take no empty conversation
+        turns[0] = turns[0]._replace(trained=False)
+    while turns and not turns[-1].trained:
+        turns.pop()
+    return conversation
+
+
+def conversation_of(fields: dict[str, Any], place: str, read_turns: Callable[[list[Any]], list[Turn]]) -> Conversation:
+    """Complete the turns of `read_turns` from a record's other fields. That adds any tools it finds to its argument."""
     if media := next((name for name in MEDIA if fields.get(name)), None):
         raise BadRecord(f"it has {media!r}, and only text is trained on. Remove that field, or the record.")
     variables = _variables(fields)
     tool_lists = [
         (name, given[name]) for given in (fields, variables) for name in ("tools", "functions") if name in given
     ]
-    listed = _first_filled(fields, _TURNS)
-    if listed and (fields[listed] != "" or not _first_filled(fields, _PROMPTS)):
-        turns = _listed(fields, listed, tool_lists)
-        _refuse_stray_pair(turns, fields)
-    else:
-        turns = list(_pair(fields, record, tool_lists))
+    turns = read_turns(tool_lists)
     turns = _with_last_answer(_with_system([*_history(fields), *turns], fields), fields)
     _refuse_stray_context(turns, fields)
     tools: list[Any] = []
@@ -86,15 +100,11 @@ def conversation_in(record: dict[str, Any], place: str, *, columnar: bool = Fals
     if len(turns) > MAX_MESSAGES or sum(len(text) for turn in turns for text in turn.texts) > MAX_CHARACTERS:
         raise BadRecord(f"it has more than {MAX_MESSAGES:,} messages or {MAX_CHARACTERS:,} characters. Split it.")
     turns = [] if _is_marked_bad(fields) else without_foreign_nulls(turns, tools)
-    if turns and turns[0].trained:  # an answer to nothing teaches nothing, and templates take no empty conversation
-        turns[0] = turns[0]._replace(trained=False)
-    while turns and not turns[-1].trained:
-        turns.pop()
     variables = {name: value for name, value in variables.items() if name not in ("tools", "functions")}
     return Conversation(well_formed(place), turns, tools or None, variables)
 
 
-def _known_fields(record: dict[str, Any], columnar: bool) -> dict[str, Any]:
+def known_fields(record: dict[str, Any], columnar: bool) -> dict[str, Any]:
     fields = {}
     for key, value in record.items():
         if (name := folded(key)) in _KNOWN and not is_missing(value):
@@ -104,14 +114,14 @@ def _known_fields(record: dict[str, Any], columnar: bool) -> dict[str, Any]:
     return fields
 
 
-def _first_filled(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+def first_filled(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     """Return the first of `names` that is filled, or else present. Others must repeat it or be a formatted prompt."""
     if not (present := [name for name in names if name in fields]):
         return None
     first, *others = [name for name in present if fields[name] != ""] or present[:1]
     for other in others:
         one, two = (str(fields[name]).strip() for name in (first, other))
-        if names is not _TURNS and two not in one and not (names is _PROMPTS and one in two):
+        if names is not TURNS and two not in one and not (names is PROMPTS and one in two):
             raise BadRecord(f"its {first!r} and {other!r} differ, and only one can be used. Remove or rename one.")
     return first
 
@@ -123,29 +133,29 @@ def _listed(fields: dict[str, Any], name: str, tool_lists: list[Any]) -> list[Tu
         if len(flags) != len(turns) or None in flags:
             raise BadRecord(f"its 'loss_mask' is not a 0 or 1 for each message. {REPAIR}")
         turns = [turn if flag else turn._replace(trained=False) for turn, flag in zip(turns, flags, strict=True)]
-    reply = _first_filled(fields, _ANSWERS) if turns and turns[-1].role != "assistant" else None
+    reply = first_filled(fields, _ANSWERS) if turns and turns[-1].role != "assistant" else None
     if reply and fields[reply] not in ["", *(turn.content for turn in turns if turn.role == "assistant")]:
         return [*(turn._replace(trained=False) for turn in turns), *_reply(fields, reply, tool_lists)]
     return turns
 
 
-def _pair(fields: dict[str, Any], record: dict[str, Any], tool_lists: list[Any]) -> Iterator[Turn]:
-    prompt, reply = _first_filled(fields, _PROMPTS), _first_filled(fields, _ANSWERS)
+def _prompt_and_answer(fields: dict[str, Any], record: dict[str, Any], tool_lists: list[Any]) -> Iterator[Turn]:
+    prompt, reply = first_filled(fields, PROMPTS), first_filled(fields, _ANSWERS)
     if not prompt or not reply:
-        lacks = _ANSWERS if prompt else _PROMPTS if reply else ("messages", "conversations", *_PROMPTS)
+        lacks = _ANSWERS if prompt else PROMPTS if reply else ("messages", "conversations", *PROMPTS)
         if null := next((key for key in record if folded(key) in lacks), None):
             raise BadRecord(f"the field {null!r} is null. Fill it in, or remove the record.")
         has = ", ".join([repr(key[:40]) for key, value in record.items() if value is not None][:12]) or "no fields"
         raise BadRecord(f"there is no field {' or '.join(map(repr, lacks))}; the record has {has}. {REPAIR}")
-    if _holds_messages(fields[prompt]):
+    if holds_messages(fields[prompt]):
         yield from (turn._replace(trained=False) for turn in listed_turns(fields[prompt], prompt, tool_lists))
     else:
-        parts = [as_text(fields[name], name) for name in (prompt, *_CONTEXTS) if name in fields]
+        parts = [as_text(fields[name], name) for name in (prompt, *CONTEXTS) if name in fields]
         yield Turn("user", "\n\n".join(part for part in parts if part.strip()))
-    yield from _reply(fields, reply, tool_lists, listed=_holds_messages(fields[prompt]))
+    yield from _reply(fields, reply, tool_lists, listed=holds_messages(fields[prompt]))
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     """Whether it is a list of messages, which in a table's cell is written as JSON or as Python."""
     if isinstance(value, str) and value.startswith("[") and "role" in value and isinstance(cell := parsed(value), list):
         return all(isinstance(each, dict) and "role" in each for each in cell)
@@ -153,7 +163,7 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _reply(fields: dict[str, Any], name: str, tool_lists: list[Any], *, listed: bool = False) -> list[Turn]:
-    if isinstance(fields[name], list) or (listed and _holds_messages(fields[name])):
+    if isinstance(fields[name], list) or (listed and holds_messages(fields[name])):
         return listed_turns(fields[name], name, tool_lists)
     return [answer(as_text(fields[name], name))]
 
@@ -167,7 +177,7 @@ def _history(fields: dict[str, Any]) -> Iterator[Turn]:
 
 def _with_system(turns: list[Turn], fields: dict[str, Any]) -> list[Turn]:
     if (
-        not (name := _first_filled(fields, _SYSTEMS))
+        not (name := first_filled(fields, _SYSTEMS))
         or not (text := text_of(fields[name], f"the field {name!r}")).strip()
     ):
         return turns
@@ -204,14 +214,14 @@ def _with_last_answer(turns: list[Turn], fields: dict[str, Any]) -> list[Turn]:
 
 
 def _refuse_stray_context(turns: list[Turn], fields: dict[str, Any]) -> None:
-    for name in _CONTEXTS:
+    for name in CONTEXTS:
         given = fields.get(name) or ""
         texts = [str(each).strip() for each in (given if isinstance(given, list) else [given])]
         if not all(any(well_formed(text) in turn.content for turn in turns) for text in texts if text):
             raise _stray(name)
 
 
-def _refuse_stray_pair(turns: list[Turn], fields: dict[str, Any]) -> None:
+def _refuse_stray_answer(turns: list[Turn], fields: dict[str, Any]) -> None:
     """Refuse an instruction or answer that no message repeats. A `prompt` may be what generated the messages."""
     for name in ("instruction", *_ANSWERS):
         if isinstance(given := fields.get(name), str) and (text := _letters(given)):

@@ -1,5 +1,6 @@
 """Chat data is a stream of tokens like any other, with two flag bits above each id. This reads and displays them."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ def show_example(marked: Ids, tokenizer: Tokenizer, *, ids: bool) -> dict[str, A
     if ids:
         return {"tokens": bare(marked).tolist(), "labels": labels(marked).tolist()}
     return {"text": tokenizer.decode(bare(marked).tolist()), "trained": _trained(labels(marked), tokenizer)}
+
+
+def show_pairs(examples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Join each two shown examples of preference data."""
+    each = iter(examples)
+    return ({"chosen": chosen, "rejected": rejected} for chosen, rejected in zip(each, each, strict=True))
 
 
 def show_sample(

@@ -4,7 +4,7 @@ Any change to which examples share a sample changes the weights of every run on 
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from nightrun.config.data import DataConfig
 from nightrun.data.cache.files import cache_folder, digest_of, read_checked, write_checked
 from nightrun.data.chat.marks import IGNORED, LAST, TRAINED, bare, labels
+from nightrun.data.chat.pair_packing import fit_pairs
 from nightrun.data.corpus import LongExamples, Packing, PreparedSource
 from nightrun.data.tokenizers.tokenizer import Ids
 from nightrun.errors import InputError
@@ -31,7 +32,7 @@ MOST_DROPPED = 0.05  # the share of examples that may be too long; a single one 
 
 
 class Counts(NamedTuple):
-    """The number of samples in each split, and totals of examples and tokens over both splits."""
+    """The number of samples in each split, and totals over both splits. A preference pair counts as one example."""
 
     training: int
     validation: int
@@ -71,10 +72,11 @@ def load_or_pack(
     """Load the packing from `path`, or compute it in one pass over the source and store it there."""
     if rows := _load(path):
         return rows
-    starts, lengths, targets = _measure(source, read, seq_len)
-    if long_examples == "drop":
-        targets[lengths > seq_len + 1] = 0
-    kept, dropped = np.flatnonzero(targets), np.flatnonzero(targets == 0)
+    # Each row of these is an example, or the two of a pair, which are kept or dropped together.
+    starts, lengths, targets = (each.reshape(-1, 1 + source.is_paired) for each in _measure(source, read, seq_len))
+    is_long = lengths.max(1) > seq_len + 1
+    is_kept = targets.all(1) & ~(is_long & (long_examples == "drop"))
+    kept, dropped = np.flatnonzero(is_kept), np.flatnonzero(~is_kept)
     slots = np.minimum(lengths, seq_len)
     # Unlike for plain text, the holdout may be empty: each example of a small file may be a fact to learn.
     parts = np.split(kept, [max(1, len(kept) - round(len(kept) * holdout))])
@@ -84,14 +86,15 @@ def load_or_pack(
         training=len(packed[0][1]),
         validation=len(packed[1][1]),
         examples=len(kept),
-        cut=int((lengths[kept] > seq_len + 1).sum()),
+        cut=int(is_long[kept].sum()),
         dropped=len(dropped),
         first_dropped=int(dropped[0]) + 1 if len(dropped) else 0,
         longest=int(lengths.max()),
         tokens=int(slots[kept].sum()),
-        targets=int(targets.sum()),
+        targets=int(targets[kept].sum()),
     )
-    rows = PackedSamples(counts, np.append(0, np.cumsum(sizes)), starts[order], np.minimum(lengths[order], seq_len + 1))
+    firsts = np.append(0, np.cumsum(sizes)) * lengths.shape[1]
+    rows = PackedSamples(counts, firsts, starts[order].ravel(), np.minimum(lengths[order], seq_len + 1).ravel())
     with suppress(OSError):  # it only saves time
         write_checked(path, np.concatenate(rows, dtype="<i8").tobytes())
     return rows
@@ -102,7 +105,8 @@ def _load(path: Path) -> PackedSamples | None:
         return None
     head, rest = np.split(np.frombuffer(content, "<i8"), [len(Counts._fields)])
     counts = Counts(*head.tolist())
-    return PackedSamples(counts, *np.split(rest, np.cumsum([counts.training + counts.validation + 1, counts.examples])))
+    firsts, rest = np.split(rest, [counts.training + counts.validation + 1])
+    return PackedSamples(counts, firsts, *np.split(rest, 2))
 
 
 def _measure(source: PreparedSource, read: Read, seq_len: int) -> tuple[Numbers, Numbers, Numbers]:
@@ -129,7 +133,10 @@ def _packed(examples: Numbers, slots: Numbers, seq_len: int) -> tuple[Numbers, N
     order = [examples[:0]]
     sizes: list[int] = []
     for window in np.array_split(examples, max(1, len(examples) // WINDOW)):
-        samples = sorted(map(sorted, _best_fit(slots[window].tolist(), seq_len)))
+        if slots.shape[1] == 2:
+            samples = sorted(fit_pairs(slots[window].tolist(), seq_len), key=min)
+        else:
+            samples = sorted(map(sorted, _best_fit(slots[window, 0].tolist(), seq_len)))
         order.append(window[list(chain.from_iterable(samples))])
         sizes += map(len, samples)
     return np.concatenate(order), np.array(sizes, np.int64)
@@ -154,32 +161,31 @@ def pack_source(source: PreparedSource, config: DataConfig, seq_len: int, read: 
     settings: dict[str, Any] = {"seq_len": seq_len, **config.model_dump(include={"holdout", "pack", "long_examples"})}
     path = cache_folder(config.cache_dir) / f"{digest_of(PACKING_FORMAT, source.digest, sorted(settings.items()))}.rows"
     counts = load_or_pack(path, source, read, **settings).counts
-    total = counts.examples + counts.dropped
+    total, examples = counts.examples + counts.dropped, "pairs" if source.is_paired else "examples"
     if config.long_examples == "drop" and (not counts.examples or counts.dropped > max(1, MOST_DROPPED * total)):
         raise InputError(
-            f"{counts.dropped:,} of its {total:,} examples are longer than data.seq_len ({seq_len:,}), which is too "
+            f"{counts.dropped:,} of its {total:,} {examples} are longer than data.seq_len ({seq_len:,}), which is too "
             f"many to leave out (the first is number {counts.first_dropped:,}). Raise data.seq_len; the longest "
             f"has {counts.longest:,} tokens. Or remove them, or set `data.long_examples: cut` to train on their starts."
         )
     if not counts.examples:
         raise InputError(
-            f"No target is left to train on: in each of its examples ({counts.dropped:,}) the first answer starts "
+            f"No target is left to train on: in each of its {examples} ({counts.dropped:,}) the first answer starts "
             f"after data.seq_len ({seq_len:,}) tokens. Raise data.seq_len; the longest example has {counts.longest:,}."
         )
-    return Packing(path=str(path), **settings, **counts._asdict())
+    return Packing(path=str(path), **settings, **counts._asdict(), paired=source.is_paired)
 
 
-def read_sample(
-    rows: PackedSamples,
+def read_row(
+    examples: Iterable[tuple[int, int]],
     read: Read,
     source: PreparedSource,
-    sample: int,
     out: tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]],
 ) -> None:
     """Fill one row each of inputs, targets and documents. Padding has the end token's id and no target."""
     inputs, targets, documents = out
     inputs[:], targets[:], at = source.end_id, IGNORED, 0
-    for number, (start, length) in enumerate(rows.examples(sample)):
+    for number, (start, length) in enumerate(examples):
         marked, taken = np.empty(length, np.uint32), min(length, len(inputs))
         read(marked, source, start)
         inputs[at : at + taken], targets[at : at + length - 1] = bare(marked[:taken]), labels(marked[1:])

@@ -50,7 +50,7 @@ class MdsExamples:
 
         def build(_: Path, out: Path) -> None:
             writer = ShardWriter(
-                out, vocab_size=tokenizer.vocab_size, end_id=tokenizer.end_id, shard_tokens=SHARD_TOKENS, chat=True
+                out, vocab_size=tokenizer.vocab_size, end_id=tokenizer.end_id, shard_tokens=SHARD_TOKENS, reading="chat"
             )
             examples = tokens = targets = 0
             for marked in self.examples(tokenizer):

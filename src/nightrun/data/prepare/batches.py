@@ -77,7 +77,9 @@ class _BatchReader:
         skip = self._skip if self._recipe.skip_bad_records else None
         with reading(file):
             if self._recipe.chat:
-                for number, each in enumerate(read_conversations(file, on_bad_record=skip, on_bytes=self._advance), 1):
+                pairs = self._recipe.reading == "pairs"
+                records = read_conversations(file, pairs=pairs, on_bad_record=skip, on_bytes=self._advance)
+                for number, each in enumerate(records, 1):
                     self._batch.conversations.append(each)
                     yield number, Piece("", each.text, True)
             else:
@@ -130,7 +132,7 @@ def tokenise(batch: TextBatch, recipe: Recipe) -> bytes:
         ids, lengths = encode_pieces(batch.pieces, recipe.tokenizer)
     arrays = [
         np.frombuffer(json.dumps(left_out | {"titles": titles}).encode(), np.uint8),
-        ids.astype(DTYPES[token_type(recipe.tokenizer.vocab_size, chat=recipe.chat)]),
+        ids.astype(DTYPES[token_type(recipe.tokenizer.vocab_size, recipe.reading)]),
         np.array(sum(piece.ends_document for piece in batch.pieces)),
     ]
     if recipe.cleaner.rules:

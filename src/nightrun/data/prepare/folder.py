@@ -25,7 +25,7 @@ from nightrun.data.prepare.pipeline import Pipeline
 from nightrun.data.prepare.recipe import Inputs, Recipe
 from nightrun.data.prepare.report import Report
 from nightrun.data.prepare.shares import Part
-from nightrun.data.shards.format import CHAT_FORMAT, FORMAT, INDEX, SHARD_TOKENS, SUMS, TOKENIZER, load_if_intact
+from nightrun.data.shards.format import FORMAT, INDEX, NEWEST_FORMAT, SHARD_TOKENS, SUMS, TOKENIZER, load_if_intact
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.errors import InputError
 from nightrun.files import sync, write_atomically
@@ -90,7 +90,7 @@ class Destination:
         """Return the index, or None if it is missing or too damaged to say what it was made from."""
         try:
             index = json.loads(storage.read_bytes(storage.join(self.location, INDEX)))
-            newer = index["format"] > CHAT_FORMAT
+            newer = index["format"] > NEWEST_FORMAT
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
             return None
         if newer:
@@ -166,7 +166,7 @@ def prepare_folder(
         if source.field is None:
             refuse_tasks_as_inputs(inputs.files, source.clean.eval_tasks)
         reading = reading_of(inputs.files, source.form, source.field)
-        recipe = Recipe.of(source, tokenizer, chat=reading == "chat")
+        recipe = Recipe.of(source, tokenizer, reading)
         return _Preparation(inputs, recipe, destination, work, options, progress).run()
     except OSError as error:
         raise InputError(

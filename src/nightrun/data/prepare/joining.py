@@ -28,7 +28,7 @@ _EXAMPLE_CHARACTERS = 80
 
 def join(plan: list[list[Share]], work: Path, recipe: Recipe, writer: ShardWriter, progress: Progress) -> Report:
     files = [file for group in plan for file in group[0].files]
-    report = Report(files=len(files), bytes=sum(file.size for file in files))
+    report = Report(files=len(files), bytes=sum(file.size for file in files), pairs=recipe.reading == "pairs")
     document_filter, targets = None, 0
     if recipe.cleaner.rules:
         document_filter = _DocumentFilter(recipe, writer.directory, _frames(plan, work, "cleaning", progress))

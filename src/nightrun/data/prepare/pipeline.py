@@ -145,9 +145,9 @@ class Pipeline:
     def join(self, out: Path, *, shard_tokens: int, origin: str) -> Report:
         """Write the shards to `out`. `origin` is a hash of the inputs and settings, which the index records."""
         self._inputs.check_unchanged()
-        tokenizer, chat = self._recipe.tokenizer, self._recipe.chat
+        tokenizer, reading = self._recipe.tokenizer, self._recipe.reading
         writer = ShardWriter(
-            out, vocab_size=tokenizer.vocab_size, end_id=tokenizer.end_id, shard_tokens=shard_tokens, chat=chat
+            out, vocab_size=tokenizer.vocab_size, end_id=tokenizer.end_id, shard_tokens=shard_tokens, reading=reading
         )
         report = join(self._plan, self._work, self._recipe, writer, self._progress)
         if not report.documents:
@@ -155,7 +155,9 @@ class Pipeline:
         report.left_out = self._inputs.left_out
         report.shards = -(-report.tokens // shard_tokens)
         tokenizer.save(out / TOKENIZER)
-        made_with = {"tokenizer": tokenizer.digest} | ({"chat_template": tokenizer.chat_digest} if chat else {})
+        made_with = {"tokenizer": tokenizer.digest} | (
+            {"chat_template": tokenizer.chat_digest} if self._recipe.chat else {}
+        )
         writer.finish(report.documents, **made_with, origin=origin, report=report.model_dump())
         return report
 
@@ -170,6 +172,11 @@ def _why_empty(report: Report, inputs: Inputs) -> str:
     name = ", ".join(inputs.paths)
     if removed := [f"{rule}: {each.documents:,}" for rule, each in report.removed.items() if each.documents]:
         return f"Cleaning removed every document of {name} ({', '.join(removed)}). Loosen those rules."
+    if report.unanswered.count and report.pairs:
+        return (
+            f"No pair of {name} states a preference: in each the answers are the same, or the chosen one is empty or "
+            f"marked bad. The first is {report.unanswered.first[0]}."
+        )
     if report.unanswered.count:
         return (
             f"No target is left to train on: no example of {name} has an answer, such as a message of the assistant "

@@ -13,6 +13,7 @@ from nightrun.data.cache.files import digest_of, remembered
 from nightrun.data.cache.tokens import ALWAYS_READ_BYTES
 from nightrun.data.chat.encoding import ChatEncoder
 from nightrun.data.cleaning.rules import Cleaner
+from nightrun.data.corpus import Reading
 from nightrun.data.readers.discovery import find_source
 from nightrun.data.readers.input_file import InputFile, reading
 from nightrun.data.tokenizers.chat_template import well_formed
@@ -35,15 +36,22 @@ class Recipe:
     skip_bad_records: bool
     cleaner: Cleaner
     batch_characters: int
-    chat: bool
+    reading: Reading
 
     @classmethod
-    def of(cls, source: SourceConfig, tokenizer: Tokenizer, *, chat: bool) -> "Recipe":
-        if chat:
+    def of(cls, source: SourceConfig, tokenizer: Tokenizer, reading: Reading) -> "Recipe":
+        if reading != "text":
             tokenizer = tokenizer.with_chat_template()
             ChatEncoder(tokenizer)  # a useless template is refused before any work
         cleaner = Cleaner(source.clean)
-        return cls(tokenizer, source.field, source.encoding, source.skip_bad_records, cleaner, BATCH_CHARACTERS, chat)
+        return cls(
+            tokenizer, source.field, source.encoding, source.skip_bad_records, cleaner, BATCH_CHARACTERS, reading
+        )
+
+    @property
+    def chat(self) -> bool:
+        """Whether the records go through the chat template, as preference pairs do too."""
+        return self.reading != "text"
 
     @property
     def digest(self) -> str:
@@ -57,7 +65,7 @@ class Recipe:
             self.batch_characters,
         )
         own = (CHAT_VERSION, self.tokenizer.chat_digest) if self.chat else self.tokenizer.start_ids
-        return digest_of(*usual, *own)
+        return digest_of(*usual, *own, *(["pairs"] if self.reading == "pairs" else []))
 
 
 class Inputs:

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from nightrun.data.readers.record import skip_or_refuse
-from nightrun.data.shards.format import CHAT_FORMAT, INDEX
+from nightrun.data.shards.format import INDEX, NEWEST_FORMAT
 from nightrun.files import read_versioned, retry_stale
 from nightrun.privacy import without_credentials
 
@@ -68,8 +68,10 @@ class Report(BaseModel):
     targets: int | None = None
     """For chat data, the tokens that are trained on."""
     unanswered: BadRecords = BadRecords()
-    """Examples that were left out because they have no answer."""
+    """Examples that were left out because they have no answer, or pairs because they state no preference."""
+    pairs: bool = False
+    """Whether the documents are preference pairs."""
 
 
 def read_report(folder: str | Path) -> Report:
-    return Report.model_validate(retry_stale(lambda: read_versioned(Path(folder, INDEX), CHAT_FORMAT))["report"])
+    return Report.model_validate(retry_stale(lambda: read_versioned(Path(folder, INDEX), NEWEST_FORMAT))["report"])

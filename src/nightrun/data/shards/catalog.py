@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nightrun import storage
 from nightrun.data.cache.files import read_checked, write_checked
-from nightrun.data.corpus import PreparedSource, StoredSource
+from nightrun.data.corpus import MARKED_TYPES, PreparedSource, StoredSource
 from nightrun.data.mds.columns import roles_in
 from nightrun.data.mds.format import (
     MdsColumn,
@@ -32,7 +32,7 @@ from nightrun.data.mds.format import (
     token_spans,
 )
 from nightrun.data.shards.files import Damaged, Download, IndexFile, ShardFile, read_index, read_verified
-from nightrun.data.shards.format import CHAT_FORMAT, DTYPES, INDEX, overlap, seal, shard_path
+from nightrun.data.shards.format import DTYPES, INDEX, NEWEST_FORMAT, overlap, seal, shard_path
 from nightrun.errors import InputError
 from nightrun.files import retry_stale
 
@@ -54,7 +54,11 @@ class Catalog:
 
     @property
     def is_chat(self) -> bool:
-        return self.facts.get("dtype") == "marked"
+        return self.facts.get("dtype") in MARKED_TYPES
+
+    @property
+    def is_paired(self) -> bool:
+        return self.facts.get("dtype") == "paired"
 
     @cached_property
     def first_tokens(self) -> NDArray[np.int64]:
@@ -129,9 +133,9 @@ def catalog_of_tokenised(source: PreparedSource) -> Catalog:
 
 def _of_prepared(location: str, index: dict[str, Any]) -> Catalog:
     where = storage.join(location, INDEX)
-    if isinstance(index["format"], int) and index["format"] > CHAT_FORMAT:
+    if isinstance(index["format"], int) and index["format"] > NEWEST_FORMAT:
         raise InputError(
-            f"{where} has format {index['format']}, and this nightrun reads up to {CHAT_FORMAT}. Upgrade nightrun."
+            f"{where} has format {index['format']}, and this nightrun reads up to {NEWEST_FORMAT}. Upgrade nightrun."
         )
     try:
         source, checksums = PreparedSource(directory=location, **index["source"]), index["checksums"]

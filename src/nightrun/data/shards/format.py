@@ -10,24 +10,33 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from nightrun.data.corpus import PreparedSource, TokenType
+from nightrun.data.corpus import PreparedSource, Reading, TokenType
 from nightrun.data.shards.files import SUM_BYTES, Sums, block_count, block_sums
 from nightrun.data.tokenizers.tokenizer import Ids
 from nightrun.errors import InputError
 from nightrun.files import read_versioned, retry_stale, sync, write_versioned
 
 FORMAT = 1
-CHAT_FORMAT = 2  # only chat shards have it, so that earlier releases go on reading the others
+# Only shards of these kinds have a later format, so that earlier releases go on reading the others.
+_FORMATS = {"marked": 2, "paired": 3}
+NEWEST_FORMAT = max(_FORMATS.values())
 INDEX = "index.json"
 SUMS = "blocks.sums"  # the checksums of each shard's blocks; without it, a shard is read whole before its first use
 TOKENIZER = "tokenizer"
 SHARD_TOKENS = 2**23
 
-DTYPES: dict[TokenType, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4"), "marked": np.dtype("<u4")}
+DTYPES: dict[TokenType, np.dtype] = {
+    "uint16": np.dtype("<u2"),
+    "uint32": np.dtype("<u4"),
+    "marked": np.dtype("<u4"),
+    "paired": np.dtype("<u4"),
+}
 
 
-def token_type(vocab_size: int, *, chat: bool = False) -> TokenType:
-    return "marked" if chat else "uint16" if vocab_size <= 2**16 else "uint32"
+def token_type(vocab_size: int, reading: Reading = "text") -> TokenType:
+    if reading == "text":
+        return "uint16" if vocab_size <= 2**16 else "uint32"
+    return "paired" if reading == "pairs" else "marked"
 
 
 def overlap(shard_tokens: int) -> int:
@@ -42,11 +51,13 @@ def shard_path(directory: str | Path, shard: int) -> str:
 class ShardWriter:
     """Writes a stream of tokens into a folder of shards, and then its index."""
 
-    def __init__(self, directory: Path, *, vocab_size: int, end_id: int, shard_tokens: int, chat: bool = False) -> None:
+    def __init__(
+        self, directory: Path, *, vocab_size: int, end_id: int, shard_tokens: int, reading: Reading = "text"
+    ) -> None:
         self.directory = directory
         self._end_id = end_id
         self._shard_tokens = shard_tokens
-        self._dtype = token_type(vocab_size, chat=chat)
+        self._dtype = token_type(vocab_size, reading)
         self._buffer = np.empty(shard_tokens + overlap(shard_tokens), DTYPES[self._dtype])
         self._filled = 0
         self._tokens = 0
@@ -76,7 +87,7 @@ class ShardWriter:
             shard_tokens=self._shard_tokens,
         )
         index = {"source": source.model_dump(exclude={"directory"}), "checksums": self._checksums}
-        version = CHAT_FORMAT if source.is_chat else FORMAT
+        version = _FORMATS.get(source.dtype, FORMAT)
         write_versioned(self.directory / INDEX, version, {**index, "seal": seal(source, self._checksums), **notes})
 
     def _write_shard(self) -> None:
@@ -120,7 +131,7 @@ def seal(source: PreparedSource, checksums: list[str]) -> str:
 def load_if_intact(directory: Path, *, check_shards: bool = True) -> PreparedSource | None:
     """Read the index and check every shard against it."""
     try:
-        index = retry_stale(lambda: read_versioned(directory / INDEX, CHAT_FORMAT))
+        index = retry_stale(lambda: read_versioned(directory / INDEX, NEWEST_FORMAT))
         source = PreparedSource(directory=str(directory), **index["source"])
         intact = index["seal"] == seal(source, index["checksums"]) and all(
             xxhash.xxh3_64_hexdigest(retry_stale(Path(shard_path(directory, shard)).read_bytes)) == checksum

@@ -13,7 +13,7 @@ from nightrun.data.chat.files import read_conversations, reading_of
 from nightrun.data.prepare.pieces import pieces_of
 from nightrun.data.prepare.recipe import Inputs
 from nightrun.data.prepare.report import BadRecords
-from nightrun.data.readers.documents import read_documents
+from nightrun.data.readers.documents import Document, read_documents
 from nightrun.data.readers.input_file import InputFile, reading
 from nightrun.data.tokenizers.chat_template import well_formed
 from nightrun.data.tokenizers.loading import MAX_VOCABULARY, load_tokenizer
@@ -35,7 +35,7 @@ class TextSample:
 
     def __init__(self, files: list[InputFile], source: SourceConfig, max_characters: int) -> None:
         self._files, self._source, self._max_characters = files, source, max_characters
-        self._chat = reading_of(files, source.form, source.field) == "chat"
+        self._reading = reading_of(files, source.form, source.field)
         self._bytes_read = 0
         self.characters = 0
         self.bad_records = BadRecords()
@@ -63,11 +63,13 @@ class TextSample:
         self._bytes_read = 0
         skip = self._skip if self._source.skip_bad_records else None
         with reading(file):
-            documents = (
-                ([each.text] for each in read_conversations(file, on_bad_record=skip, on_bytes=self._advance))
-                if self._chat
-                else read_documents(file, self._source.field, on_bad_record=skip, on_bytes=self._advance)
-            )
+            documents: Iterator[Document]
+            if self._reading == "text":
+                documents = read_documents(file, self._source.field, on_bad_record=skip, on_bytes=self._advance)
+            else:
+                pairs = self._reading == "pairs"
+                records = read_conversations(file, pairs=pairs, on_bad_record=skip, on_bytes=self._advance)
+                documents = ([each.text] for each in records)
             for document in documents:
                 yield from (piece.text for piece in pieces_of(document))
 

@@ -1,7 +1,7 @@
 """Finds hardware that computes wrong numbers: a step is a pure function, so any part can be done again and compared."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -40,6 +40,12 @@ def culprits(votes: Sequence[tuple[int, int]], nodes: Sequence[str]) -> set[int]
     if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
         return None
     return {rank for rank, digest in votes if digest != ranked[0][1]}
+
+
+def _is_lasting(wrong: set[int], votes: Votes, repeated: Votes) -> bool:
+    """Whether one of the `wrong` ranks was wrong in the `repeated` votes too."""
+    right = next((value for rank, value in votes if rank not in wrong), None)
+    return any(rank in wrong and value != right for rank, value in repeated) and right is not None
 
 
 def checkers(owners: Sequence[int], nodes: Sequence[str], fingerprints: Sequence[int], turn: int) -> list[int]:
@@ -204,6 +210,37 @@ class Auditor:
                 votes = [(owner, first), (assigned[index], again)]
                 self._decide_by_votes(state, index, votes, list(zip(ranks, third, strict=True)), audit)
 
+    def check_reference(
+        self,
+        state: TrainState,
+        scored: Sequence[tuple[int, int, int]],
+        digests_of: Callable[[Sequence[tuple[int, int]]], list[int]],
+        weights_before: int,
+    ) -> None:
+        """Have other nodes score some of the reference's batches again, each given with its rank and its digest.
+
+        `digests_of` scores pairs of a batch and a rank. No step has used these scores, so nothing need be redone.
+        """
+        changed = self._group.gather([state.own_digest() != weights_before])
+        if ranks := [rank for rank, row in enumerate(changed) if row[0]]:
+            evidence = "their digest differs from the one taken before scoring the reference"
+            self._report_corruption(state, ranks, "weights changed in memory", evidence)
+        assigned = checkers([owner for _, owner, _ in scored], self._nodes, self._fingerprints, scored[0][0])
+        second = digests_of([(batch, rank) for (batch, _, _), rank in zip(scored, assigned, strict=True)])
+        for (batch, owner, first), checker, again in zip(scored, assigned, second, strict=True):
+            if again != first:
+                ranks = self._alike(self._fingerprints[owner])
+                third = list(zip(ranks, digests_of([(batch, rank) for rank in ranks]), strict=True))
+                votes = [(owner, first), (checker, again), *third]
+                wrong, evidence = culprits(votes, self._nodes), f"batch {batch}: {self._describe(votes)}"
+                if wrong is None:
+                    what = "the reference's scores differ between nodes"
+                    self._report_corruption(state, (), what, evidence, needs_referee=True)
+                lasting = _is_lasting(wrong, votes, third)
+                self._report_corruption(
+                    state, wrong, "the reference's scores came out wrong", evidence, lasting=lasting
+                )
+
     def _rule_out_writes_by_task(self, state: TrainState, result: StepResult) -> None:
         """Blame the task if the weights change again, or changed on every node. Hardware flips a bit once, on one."""
         before = state.own_digest()
@@ -237,11 +274,10 @@ class Auditor:
         if wrong is None:
             what = "gradients differ between nodes"
             self._report_corruption(state, (), what, evidence, back_to=state.trusted_step, needs_referee=True)
-        right = next((value for rank, value in votes if rank not in wrong), None)
-        lasting = any(rank in wrong and value != right for rank, value in repeated) and right is not None
+        lasting = _is_lasting(wrong, votes, repeated)
         what = "gradients keep coming out wrong" if lasting else "a gradient came out wrong once"
         # An error that showed in the loss harmed only this step. One that an audit found may be one of many.
-        if not (audit or lasting) and right is not None:
+        if not (audit or lasting) and any(rank not in wrong for rank, _ in votes):
             self._ledger.record_audit_of(state, wrong)  # they have just computed it again, and correctly
         back_to = state.trusted_step if audit or lasting else None
         self._report_corruption(state, wrong, what, evidence, back_to=back_to, lasting=lasting)

@@ -18,7 +18,6 @@ _RECENT, _TREND = 9, 32  # steps whose median is the level, for a spike and for 
 _SETTLED = 8  # steps after which the noise is known
 _SIGMAS = 6.0
 _REFERENCES = range(4, 33)  # batches
-_REFERENCE_TOKENS = 2048  # with fewer, chance alone looks like harm
 _CALM = 4  # normal steps that end an episode
 _CHECK_EVERY = {False: 8, True: 16}  # by whether the episode is slow
 _PATIENCE = 32  # steps that a harmed model gets to recover by itself
@@ -31,9 +30,9 @@ _NOISES_A_NAT = 20  # standard deviations of an unknown loss that count as one n
 MARGIN = 4  # extra steps to go back, as the harmful update comes before the first unusual loss
 
 
-def reference_count_for(tokens_per_step: int) -> int:
+def reference_count_for(count_per_step: int, least_count: int) -> int:
     """Return how many reference batches it takes to measure harm."""
-    return min(max(_REFERENCES[0], _REFERENCE_TOKENS // tokens_per_step), _REFERENCES[-1])
+    return min(max(_REFERENCES[0], least_count // count_per_step), _REFERENCES[-1])
 
 
 class Reading(Enum):

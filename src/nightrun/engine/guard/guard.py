@@ -38,7 +38,7 @@ class Guard:
     def __init__(self, passes: Passes, auditor: Auditor) -> None:
         self._passes, self._auditor = passes, auditor
         self._feed, self._history = passes.feed, passes.feed.history
-        self._reference_count = reference_count_for(passes.feed.count_per_step)
+        self._reference_count = reference_count_for(passes.feed.count_per_step, passes.feed.least_reference_count)
         self._chance_loss = passes.task.chance_loss()
 
     def before_step(self, state: TrainState, settings: Settings) -> Verdict:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from nightrun.errors import TaskError
 from nightrun.runtime.collectives import GroupError
 from nightrun.runtime.control_client import Superseded
 from nightrun.runtime.messages.reports import Phase
+
+T = TypeVar("T")
 
 _OTHER_BLOCKS = (
     "With sharding, every pass must call each of the task's `blocks()` once and in the same order, and this one did "
@@ -259,14 +261,14 @@ class ShardedModel:
             gradients = [each.take_gradient() for each in bundle.weights if each.is_trained and has_any]
             self._take(gradients, self._unit_of[bundle])
 
-    def forward(self, compute_loss: Callable[[], Loss]) -> Loss:
+    def forward(self, compute: Callable[[], T]) -> T:
         self._begin_pass()
-        loss = compute_loss()
+        result = compute()
         if self._in_pass and len(self._spans) < len(self._blocks):
             raise TaskError(_OTHER_BLOCKS)
         if self._in_pass and not self._passes.goes_backward:  # the model has no blocks
             self._end_pass()
-        return loss
+        return result
 
     def _before_block(self, index: int) -> None:
         if self._in_backward:

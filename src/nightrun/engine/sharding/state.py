@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ from nightrun.engine.tasks.calls import autocast, compute_loss, task_errors
 from nightrun.engine.tasks.model_factory import CONSTANTS, constants_of
 from nightrun.runtime.collectives import Group
 from nightrun.store.checkpoints.tensors import WEIGHTS_PREFIX
+
+T = TypeVar("T")
 
 _META = torch.device("meta")
 
@@ -166,8 +169,8 @@ class ShardedState(TrainState):
         self.sharded.before_peak = total.settle
         return total
 
-    def forward(self, compute_loss: Callable[[], Loss]) -> Loss:
-        return self.sharded.forward(compute_loss)
+    def forward(self, compute: Callable[[], T]) -> T:
+        return self.sharded.forward(compute)
 
     def backward(self, objective: Tensor, take: GradientSink) -> set[int]:
         self.sharded.backward(objective, take)

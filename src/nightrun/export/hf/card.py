@@ -131,6 +131,9 @@ def _training(history: History) -> list[str]:
         ["Learning rate", f"{settings.lr:g}, {_name(settings.schedule)}, {settings.warmup_steps:,} steps of warm-up"],
         ["Seed", f"{config['seed']:d}"],
     ]
+    if dpo := config.get("dpo"):
+        supervised = f", and {dpo['sft_weight']:g} of the chosen answers' cross-entropy" if dpo["sft_weight"] else ""
+        rows.append(["Loss", f"DPO with beta {dpo['beta']:g}{supervised}"])
     if lora := config["model"].get("lora"):
         rows.append(["LoRA", f"Rank {lora['rank']:d}, alpha {_figure(lora['alpha'], 'g')}"])
         if (form := lora.get("base", "fp32")) != "fp32":

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch.nn import functional
 from nightrun.config.model import ModelConfig, OwnLoss
 from nightrun.models.hf.predictor import HFPredictor, quiet_transformers
 from nightrun.models.interface import CausalLM
+from nightrun.models.layers.basic import project
+from nightrun.models.layers.likelihood import Likelihoods, log_likelihoods
 from nightrun.models.layers.loss import IGNORED, LossSum, head_cross_entropy
 from nightrun.models.layers.products import use_fastest_products
 from nightrun.store.checkpoints.base_model import BaseModelInfo
@@ -105,6 +108,17 @@ class HFModel(CausalLM):
             return self._head_loss(
                 self(inputs, documents, logits=not self._plain_head), targets, z_loss, sparse_targets
             )
+
+    def log_likelihoods(
+        self, inputs: Tensor, targets: Tensor, documents: Tensor | None = None, *, pad_id: int | None = None
+    ) -> Likelihoods:
+        balance = self._own_loss.balance if self.training else None
+        routing = {"output_router_logits": True} if balance else {}
+        with balancing_without(_padding(inputs, targets, pad_id), self.network) if balance else nullcontext():
+            output = self._output(inputs, documents, logits=not self._plain_head, **routing)
+        head = partial(project, weight=self.network.get_output_embeddings().weight) if self._plain_head else torch.clone
+        found = log_likelihoods(output.logits.flatten(0, 1), head, targets.flatten())
+        return found._replace(penalty=balance * output.aux_loss.float()) if balance else found
 
     def _output(self, inputs: Tensor, documents: Tensor | None, *, logits: bool, **arguments: Any) -> Any:
         arguments |= {} if documents is None else self._packing_arguments(documents)

@@ -12,7 +12,7 @@ from nightrun.models.layers.products import takes_fp32
 IGNORED = -100
 """A target that adds nothing to the loss."""
 
-_CPU_CHUNK_ROWS = 512  # each chunk reads the whole head, which fewer rows would not repay
+CPU_CHUNK_ROWS = 512  # each chunk reads the whole head, which fewer rows would not repay
 
 
 class LossSum(NamedTuple):
@@ -86,7 +86,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
                 torch.empty_like(inputs),
                 torch.zeros_like(head) if ctx.needs_input_grad[1] else None,
             )
-        chunk = CHUNK_ROWS if hidden.is_cuda else _CPU_CHUNK_ROWS
+        chunk = CHUNK_ROWS if hidden.is_cuda else CPU_CHUNK_ROWS
         # One buffer serves every chunk: on CPU, touching fresh memory costs more than the softmax does.
         buffer = inputs.new_empty(min(chunk, len(inputs)), len(weight), dtype=precise if by_kernels else dtype)
 

@@ -29,7 +29,9 @@ _DATA_FILE = "__0_0.distcp"
 def _moment_of(fault: FaultConfig) -> str:
     if fault.kind == "oom" and fault.during == "compute":
         return "gradient"
-    return "audit" if (fault.kind, fault.during) == ("bitflip", "audit") else _MOMENTS.get(fault.kind, fault.during)
+    if fault.kind == "bitflip" and fault.during in ("audit", "reference"):
+        return fault.during
+    return _MOMENTS.get(fault.kind, fault.during)
 
 
 class FaultInjector:
@@ -77,8 +79,13 @@ class FaultInjector:
     def inject_into_gradients(self, gradients: list[Tensor], step: int, group: Group, *, in_audit: bool) -> None:
         if not in_audit:
             self.inject("gradient", step, group, gradients)
-        if self._may_corrupt and self._damage.has("corrupt"):
-            gradients[-1] = gradients[-1].float() * self._wrong_factor
+        gradients[-1] = self.corrupted(gradients[-1])
+
+    def corrupted(self, result: Tensor) -> Tensor:
+        """Return a result as this node computes it, which is wrong while a `corrupt` fault lasts."""
+        if not (self._may_corrupt and self._damage.has("corrupt")):
+            return result
+        return result.to(torch.promote_types(result.dtype, torch.float32)) * self._wrong_factor
 
     def inject_at_rank(self, moment: str, step: int, rank: int, size: int) -> None:
         for fault in self._due(moment, step, (rank, size)):

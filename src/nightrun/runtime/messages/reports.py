@@ -269,6 +269,14 @@ class Joined(GroupEvent):
 
 
 @dataclass(frozen=True)
+class ReferenceScored(GroupEvent):
+    """The starting model has scored `done` of the `total` batches that must be scored before the next step."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
 class GroupBroken(GroupEvent):
     """A collective failed, or its result had a wrong checksum. This accuses nobody."""
 

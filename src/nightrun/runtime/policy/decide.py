@@ -55,6 +55,7 @@ _HANDLERS: dict[type[reports.Event], Callable[[Turn, Any], None]] = {
     reports.Exited: workers.on_exited,
     reports.Evicted: workers.on_evicted,
     reports.Joined: progress.on_joined,
+    reports.ReferenceScored: progress.on_reference_scored,
     reports.StepDone: progress.on_step_done,
     reports.Saved: progress.on_saved,
     reports.SaveFailed: progress.on_save_failed,

@@ -6,6 +6,7 @@ from nightrun.runtime.messages.reports import (
     Fatal,
     Finished,
     Joined,
+    ReferenceScored,
     Saved,
     SaveFailed,
     StepDone,
@@ -29,7 +30,7 @@ def on_joined(turn: Turn, event: Joined) -> None:
     if event.generation <= state.group.joined_generation:
         return
     turn.set_group(joined_generation=event.generation, origin=event.origin)
-    state.failure_counted_at = None
+    state.failure_counted_at, state.reference = None, (0, 0)
     if event.origin in ("memory", "snapshot"):
         state.step = min(state.step, event.step)  # the leader goes on to report any steps that we missed
     else:
@@ -45,6 +46,14 @@ def on_joined(turn: Turn, event: Joined) -> None:
             turn.set_worker(name, has_state=False)
     for problem in event.damaged.values():
         note(turn, "checkpoint_damaged", None, problem, f"set it aside and fell back to step {event.step}")
+
+
+def on_reference_scored(turn: Turn, event: ReferenceScored) -> None:
+    """Scoring may take hours, so getting further in it ends a row of failures as a new step does."""
+    state = turn.state
+    state.reference = event.done, event.total
+    if event.done > state.reference_high_water:
+        state.reference_high_water, state.failures = event.done, 0
 
 
 def is_news(state: State, event: StepDone) -> bool:

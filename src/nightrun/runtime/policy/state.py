@@ -279,6 +279,8 @@ class State:
     step: int = 0  # the last on record
     step_at: float = 0.0
     high_water: int = 0
+    reference: tuple[int, int] = (0, 0)  # batches that the starting model has scored, and must have scored
+    reference_high_water: int = 0
     saved_step: int = 0
     saved_at: float = 0.0
     saves_failing: bool = False

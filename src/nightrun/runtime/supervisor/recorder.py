@@ -251,7 +251,7 @@ class Recorder:
         figures["distinct_incidents"] = self._account.incidents.total_with(open_incidents)
         if phase == "training":
             figures |= self._account.forecast(step, every=self._evaluates_every, evaluates=state.evaluates)
-        seconds_left = figures.get("seconds_left")
+        seconds_left, (scored, to_score) = figures.get("seconds_left"), state.reference
         slots = sum(node.slots for node in state.nodes.values())
         price = self.record.config["cluster"].get("gpu_hour_price")
         now = time.monotonic()
@@ -260,6 +260,7 @@ class Recorder:
         return Status(
             state=outcome,
             phase=phase,
+            reference_scored=scored / to_score if running and scored < to_score and not state.ending else None,
             **figures,
             seconds_unsaved=round(
                 self.time_use.seconds_lost(min(state.saved_step, step)) - figures["seconds_lost"], DIGITS

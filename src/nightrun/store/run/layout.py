@@ -185,6 +185,11 @@ class RunDir:
         return self.path / "base"
 
     @property
+    def reference(self) -> Path:
+        """The starting model's scores of the preference pairs."""
+        return self.path / "reference"
+
+    @property
     def requests(self) -> Path:
         return self.path / "requests"
 

@@ -87,6 +87,7 @@ class Status:
     samples_per_s: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # the task's own, as means over recent steps
     val_metrics: dict[str, float] = field(default_factory=dict)  # the task's own, from the validation at `val_step`
+    reference_scored: float | None = None  # the share that is done, while DPO's reference model scores the pairs
 
     @property
     def kept_step(self) -> int:

@@ -40,7 +40,8 @@ function nextEvaluation({ next_eval_step, seconds_to_eval }) {
 /** False for a run of a user's own task that has no tokens. */
 const isLanguageModel = ({ settings }) => !("task.name" in settings) || "data.seq_len" in settings;
 const samplesPerStep = ({ settings }) => Number(settings["train.batch_size"]) || null;
-const tokensPerStep = (run) => samplesPerStep(run) * Number(run.settings["data.seq_len"]) || null;
+const isDpo = ({ settings }) => "dpo.beta" in settings;
+const tokensPerStep = (run) => samplesPerStep(run) * Number(run.settings["data.seq_len"]) * (isDpo(run) ? 2 : 1) || null;
 
 /** The unit that a run's data is counted in, how many of them a step has, and how many pass in a second. */
 function throughputOf(run) {
@@ -103,19 +104,20 @@ function aboutGoodput({ goodput, seconds_lost, seconds_total }) {
   return goodput != null && seconds_lost != null && `${cost(seconds_lost)} lost of ${cost(seconds_total)}`;
 }
 
-/** A task with no tokens has no MFU, so its first metric takes that place. */
+/** A task with no tokens has no MFU, so its first metric takes that place. In DPO that metric matters more. */
 function mfuOrMetricTile(run) {
   const { status } = run;
-  if (isLanguageModel(run)) return tile("MFU", percent(status.mfu), status.mfu != null && "of peak FLOPS");
+  if (isLanguageModel(run) && !isDpo(run)) return tile("MFU", percent(status.mfu), status.mfu != null && "of peak FLOPS");
   const [name, value] = status.val_metrics[0] ?? status.metrics[0] ?? [];
   if (name == null) return tile("Samples seen", count(status.step * samplesPerStep(run)));
   return tile(name, lossText(value), status.val_metrics.length ? "in validation" : "recent mean");
 }
 
-function aboutLoss({ status, settings }) {
+function aboutLoss(run) {
+  const { status, settings } = run;
   const loss = recentLoss(status);
   if (loss == null) return status.step > 0 && status.phase !== "resuming" && "not finite";
-  const isCrossEntropy = !("task.name" in settings);
+  const isCrossEntropy = !("task.name" in settings) && !isDpo(run);
   const perplexity = isCrossEntropy && `perplexity ${figure(Math.exp(Math.min(loss, 700)), 3)}`;
   return [status.mean_loss != null && "recent mean", perplexity].filter(Boolean).join(", ");
 }

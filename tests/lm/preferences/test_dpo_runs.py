@@ -1,0 +1,107 @@
+"""Real DPO runs learn the preference, and end with the weights of an undisturbed run whatever happens."""
+
+import math
+import shutil
+
+import pytest
+from helpers.chat_files import jsonl, preferences
+from helpers.harness import Run, merged, nightrun
+
+from nightrun.store.run.journal import read_journal
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="session")
+def config(saved, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    for name, records in {"pairs": preferences(600), "held_out": preferences(30, seed=1)}.items():
+        (folder / f"{name}.jsonl").write_text(jsonl(records))
+    files = {"sources": {"pairs": str(folder / "pairs.jsonl")}, "validation": str(folder / "held_out.jsonl")}
+    return {
+        "model": {"from": str(saved("mpt"))},
+        "data": {"seq_len": 80, **files},
+        "train": {"duration": "24 steps", "batch_size": 8, "microbatch_size": 3},
+        "optimizer": {"lr": 2e-3},
+        "checkpoint": {"every": "8 steps"},
+        "cluster": {"workers": 1, "threads": 1},
+    }
+
+
+@pytest.fixture
+def dpo(tmp_path, config):
+    runs = []
+
+    def make(**changes):
+        runs.append(Run(tmp_path / f"try{len(runs)}", merged(config, changes)))
+        return runs[-1]
+
+    yield make
+    for run in runs:
+        run.close()
+
+
+@pytest.fixture(scope="session")
+def plain(config, tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("plain"), config).train()
+
+
+def last_validation(run):
+    line = list(read_journal(run.dir.validation))[-1]
+    return line["loss"], line["metrics"]
+
+
+def test_it_starts_at_chance_and_learns_what_holds_on_other_pairs(plain):
+    first = plain.metrics[0]
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-5) and abs(first["metrics"]["reward_margin"]) < 1e-5
+    loss, metrics = last_validation(plain)
+    assert loss < 0.3 and metrics["reward_accuracy"] > 0.9
+    assert metrics["reward_margin"] == pytest.approx(metrics["reward_chosen"] - metrics["reward_rejected"])
+    assert plain.logbook == [] and "validation reward_accuracy" in plain.text
+    assert nightrun("replay", plain.dir.path, "--steps", "9:11").returncode == 0
+
+
+def test_three_workers_go_through_kills_while_scoring_the_reference_and_while_training(dpo, plain):
+    faults = [{"kind": "kill", "step": 1, "rank": 1, "during": "reference"}, {"kind": "kill", "step": 11, "rank": 0}]
+    run = dpo(cluster={"workers": 3, "spares": 1}, faults=faults, eval={"on_spare": True}).train()
+    assert run.weights == plain.weights and last_validation(run) == last_validation(plain)
+    assert run.kinds.count("crash") == 2 and "eval_failed" not in run.kinds
+
+
+def test_a_resume_that_has_lost_the_references_scores_computes_them_again_sharded(dpo, plain):
+    run = dpo()
+    run.train("faults=[{kind: kill, step: 14}]", "cluster.max_restarts=0", expect=1)
+    shutil.rmtree(run.dir.reference)
+    run.train("cluster.workers=2", "train.sharding=full", "faults=[{kind: kill, step: 2, during: reference}]")
+    assert run.weights == plain.weights and last_validation(run) == last_validation(plain)
+
+
+@pytest.mark.parametrize("kind", ["corrupt", pytest.param("bitflip", marks=pytest.mark.extended)])
+def test_a_node_that_scores_the_reference_wrongly_is_found_before_the_first_step(dpo, plain, kind):
+    run = dpo(cluster={"workers": 3}, faults=[{"kind": kind, "step": 1, "rank": 2, "during": "reference"}]).train()
+    found = next(entry for entry in run.logbook if entry["kind"] == "corruption")
+    assert (found["step"], found["node"]) == (1, "node-2") and "reference" in str(found)
+    assert run.weights == plain.weights
+
+
+def test_a_longer_run_with_a_new_source_scores_only_then_what_it_now_reads(dpo, tmp_path):
+    (more := tmp_path / "more.jsonl").write_text(jsonl(preferences(40, seed=2)))
+    changes = ["train.duration=16 steps", f"data.sources.more={more}"]
+    kept, lost = dpo(train={"duration": "4 steps"}).train(), dpo()
+    shutil.copytree(kept.dir.path, lost.dir.path, ignore=shutil.ignore_patterns("reference"))
+    assert kept.train(*changes).weights == lost.train(*changes).weights
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("kind", "base"), [("llama", "nf4"), ("gpt2", "fp32"), ("mixtral", "bf16")])
+def test_lora_gives_the_same_bits_sharded_and_through_a_kill(dpo, saved, kind, base):
+    changes = {"model": {"from": str(saved(kind)), "lora": {"rank": 4, "base": base}}, "data": {"seq_len": 64}}
+    alone, run = dpo(**changes).train(), dpo(**changes, cluster={"workers": 3}, faults=[{"kind": "kill", "step": 10}])
+    assert run.train("train.sharding=full").weights == alone.weights
+    assert alone.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) and last_validation(alone)[0] < 0.6
+
+
+def test_the_guard_goes_back_from_a_rate_that_ruins_the_model(dpo):
+    optimizer = {"lr": 30.0, "warmup_steps": 400, "clip": 0}
+    run = dpo(optimizer=optimizer, train={"duration": "90 steps"}).train()
+    assert "rollback" in run.kinds and last_validation(run)[0] < math.log(2)
