@@ -4,9 +4,11 @@ import re
 import time
 
 import pytest
+from helpers.reciter import BYTES, Reciter
 
 from nightrun.evals.answers.endings import AnswerText, Reasoning, question_label
 from nightrun.evals.answers.matching import asks_for_order, is_right, mark
+from nightrun.models.loading.sources import Source
 
 WAYS = [
     "{}",
@@ -32,7 +34,46 @@ WAYS_OVER_LINES = [
     "The answer is 987.\n\nWait, that is too many.\n\nThe answer is {}.",
     "<think>\nThe answer is 987.\n\nI doubt it.\n</think>\n\n{}",
 ]
-WAYS_FOR_NUMBERS = ["{}.00", "${}", "{} apples", "The answer is {} apples.", "So she has {} left.", "x = {}", "${}$"]
+WAYS_FOR_NUMBERS = [
+    "{}.00",
+    "${}",
+    "{} apples",
+    "The answer is {} apples.",
+    "So she has {} left.",
+    "x = {}",
+    "${}$",
+    "The answer is {}!",
+    "Final Answer: The final answer is ${}$. I hope it is correct.",
+    "Thus, the answer is \\(\\boxed{{{}}}\\).",
+    "\\boxed{{\\${}}}",
+    "$\\boxed{{{} \\text{{ dollars}}}}$",
+    "$${}$$",
+    "**Answer: {}**",
+    "Answer - {}",
+    "A: {}",
+    "The total is ${}.",
+    "The answer is ${}.00.",
+    "The answer is ({}).",
+    "The answer is `{}`.",
+    "The answer is USD {}.",
+    "The answer is US${}.",
+    "The answer is {}/day.",
+    "The answer is {} km/h.",
+    "{} is the answer.",
+    "=> {}",
+    "> {}",
+    "####{}",
+    "#### ${}",
+    "Final answer:\n- **{}**",
+    '{{"answer": {}}}',
+    '```json\n{{\n  "final_answer": "{}",\n  "steps": 3\n}}\n```',
+    "<final_answer>{}</final_answer>",
+    "The answer is <b>{}</b>.",
+    "Therefore, she makes \\( \\${} \\) every day.",
+    "Therefore, it takes **{} bolts** in 3 days.",
+    "Therefore, the total cost for 16 glasses is ${}.",
+    "答案是{}。",
+]
 
 # Each answer, the texts that are right for it, and the texts that are wrong.
 MATHEMATICS = [
@@ -185,6 +226,22 @@ def test_reasoning_has_at_most_one_final_answer(generated, final):
     assert [each for each in answers if is_right(generated, [each], reasons=True)] == ([final] if final else [])
 
 
+@pytest.mark.parametrize(
+    ("generated", "final"),
+    [
+        ("She earns $9 in 2 weeks.", "9"),
+        ("Answer: She needs 9 cups to make 2 cakes and 7 buns.", "9"),
+        ("She finishes 7 pages in 9 days.", "9"),
+        ("She finishes 7 pages in 2 days.", "2"),
+        ("Of the 9 eggs she eats some, and ends with 7.", "7"),
+        ("It is 9 in 2 weeks or in 7.", None),
+    ],
+)
+def test_a_closing_sentence_may_repeat_the_questions_numbers_after_its_result(generated, final):
+    right = [each for each in "279" if is_right(generated, [each], reasons=True, question="Two weeks, and 7 more?")]
+    assert right == ([final] if final else [])
+
+
 def test_text_that_reaches_the_limit_counts_only_if_it_had_answered():
     texts = ["So we have 12. And", "The answer is 12", "The answer is 12. And", "It is \\boxed{12}", "\\boxed{12"]
     assert [mark(text, ["12"], reasons=True, cut=True).right for text in texts] == [False, False, True, True, False]
@@ -259,7 +316,7 @@ def spoiled(number):
     return [-number or 1, number + 1, number * 10 or 10, int(f"1{abs(number)}")]
 
 
-@pytest.mark.parametrize("every", [100, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [200, pytest.param(30, marks=pytest.mark.slow)])
 def test_gsm8ks_own_answers_are_right_in_every_way_and_no_others(reference_data, every):
     for row in list(rows_of(reference_data, "gsm8k.jsonl"))[::every]:
         number, working = int(row["answer"].replace(",", "")), row["chain_of_thought"].replace("\n", "\n\n")
@@ -267,6 +324,18 @@ def test_gsm8ks_own_answers_are_right_in_every_way_and_no_others(reference_data,
             for given in [number, f"{number:,}", *spoiled(number)]:
                 text = f"{working}\n\n{way.format(given)}"
                 assert is_right(text, [row["answer"]], reasons=True) == (given not in spoiled(number)), text
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_model_that_recites_gsm8k_scores_in_full_and_nothing_with_the_sign_flipped(reference_data, score, sign):
+    rows, ways, texts = list(rows_of(reference_data, "gsm8k.jsonl")), WAYS + WAYS_OVER_LINES + WAYS_FOR_NUMBERS, []
+    for place, row in enumerate(rows):
+        answer = ways[place % len(ways)].format(f"{sign * int(row['answer'].replace(',', '')):,}")
+        texts.append(f"{row['context'].rstrip()} {row['chain_of_thought']}\n{answer}")
+    task = score(Source("model", Reciter(texts), BYTES), rows).summary["tasks"]["task"]
+    assert (task["rows"], task["acc"]) == (1319, sign > 0)
 
 
 def test_triviaqas_own_answers_and_aliases_are_right_and_no_others(reference_data):

@@ -151,5 +151,12 @@ class _Answer:
             text.add(self._detokenizer.rest())
         text.finish(cut=self.cut)
         self.cut &= not text.over
-        final, right = mark(text.text, question.answers, reasons=text.reasons, cut=self.cut, ordered=question.ordered)
+        final, right = mark(
+            text.text,
+            question.answers,
+            reasons=text.reasons,
+            cut=self.cut,
+            ordered=question.ordered,
+            given=question.given,
+        )
         return Written(text.text, final), right

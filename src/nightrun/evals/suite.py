@@ -14,6 +14,7 @@ from nightrun.data.tokenizers.chat_template import reveal
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.errors import InputError
 from nightrun.evals.answers.endings import Reasoning, question_label
+from nightrun.evals.answers.final_answer import numbers_in
 from nightrun.evals.answers.matching import asks_for_order, is_mathematical
 from nightrun.evals.packs import NO_TOKENS, Ints, Pack, Packer, Text, shared_length
 from nightrun.evals.prompts import Examples, worked_answer
@@ -60,6 +61,7 @@ class Question:
     cut: bool = False  # its start did not fit the model
     answer_tokens: int = 0  # the task's limit, or less if the model has no room for that
     ordered: bool = False  # it asks for a list in some order
+    given: tuple[str, ...] = ()  # the numbers in its text
     category: str = ""
 
 
@@ -161,8 +163,8 @@ class SuiteBuilder:
                 prompt, cut = self._prompt(slot, self.wording.prompt(solved[before], row.contexts[0]), room)
                 written.append((trunk, [prompt]))
                 most = min(new_tokens, self.max_length - len(prompt.tokens)) if self.max_length else new_tokens
-                ordered = asks_for_order(row.contexts[0])
-                question = replace(question, cut=question.cut or cut, answer_tokens=most, ordered=ordered)
+                ordered, given = asks_for_order(row.contexts[0]), numbers_in(row.contexts[0])
+                question = replace(question, cut=question.cut or cut, answer_tokens=most, ordered=ordered, given=given)
             questions.append(question)
             slot += len(texts)
         packer = Packer(index, self.device, self.reach)

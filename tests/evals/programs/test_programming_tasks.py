@@ -5,9 +5,9 @@ import math
 from itertools import combinations
 
 import pytest
-import torch
 from helpers.harness import nightrun
-from helpers.saved_models import attentive_model, random_model, save_run
+from helpers.reciter import Reciter
+from helpers.saved_models import attentive_model, save_run
 from helpers.task_files import story_rows, write_rows
 
 from nightrun.config.evaluation import EvalConfig
@@ -35,37 +35,6 @@ DOUBLE = {
     "entry_point": "double",
 }
 WHOLE = "def double(x):\n    return 2 * x\n"
-
-
-class Reciter(DecoderPredictor):
-    """Goes on with each of its texts that begins as the text so far does, with equal chance, and ends where it ends."""
-
-    def __init__(self, texts, tokenizer=BYTES):
-        super().__init__(random_model())
-        self.window, self.end, self.following = None, tokenizer.end_id, {}
-        for text in texts:
-            place = self.following
-            for token in [*tokenizer.encode(text), self.end]:
-                place = place.setdefault(token, {})
-        self.vocab_size = tokenizer.vocab_size
-
-    def branches(self, trunk):
-        return _Recital(self, trunk)
-
-
-class _Recital:
-    def __init__(self, model, trunk):
-        self.model, self.places = model, {-1: model.following}
-        for token in trunk:
-            self.places[-1] = self.places[-1].get(token, {})
-
-    def logits(self, tree, first, wanted):
-        for node in range(first, len(tree)):
-            self.places[node] = self.places[tree.parents[node]].get(tree.tokens[node], {})
-        logits = torch.zeros(len(wanted), self.model.vocab_size)
-        for row, node in zip(logits, wanted, strict=True):
-            row[[*self.places[node]] or [self.model.end]] = 100
-        return logits
 
 
 def runner_of(model, tokenizer=BYTES, workers=1):

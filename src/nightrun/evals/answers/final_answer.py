@@ -1,18 +1,19 @@
 """Finds the one answer that a generated text settles on. The right answer plays no part in the choice."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import product
 from typing import NamedTuple
 
 from nightrun.evals.answers.expressions import MAX_CHARACTERS, plain
-from nightrun.evals.answers.quantities import readings, same_quantity
+from nightrun.evals.answers.quantities import NUMBER_WORDS, readings, same_quantity
 
 _MOST_MARKERS = 16  # only the last ones are read, which bounds the work
 _MARKER = re.compile(
     r"(?P<box>(?:(?<![\w})])[-\u2212]\$?)?\\(?:boxed|fbox)\b ?)"
-    r"|(?P<phrase>\banswers?(?: to [^.\n]{1,40}?)?[*_ ]{1,4}(?:is|are|was|(?:would|will|should|must) be)\b|<answer>)"
-    r"|(?P<label>\banswer[*_ ]{0,3}[:=]|\bfinal answer[*_ ]{0,3}$)"
+    r"|(?P<phrase>\banswers?(?: to [^.\n]{1,40}?)?[*_ ]{1,4}(?:is|are|was|(?:would|will|should|must) be)\b|<answer>"
+    r"|答案[是为])"
+    r"|(?P<label>\banswer[*_ \"']{0,3}(?:[:=]|(?<= )[-\u2013\u2014](?= ))|\bfinal answer[*_ ]{0,3}$|答案[:\uff1a])"
     r"|(?P<hashes>(?<!#)####(?!#))",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -26,6 +27,7 @@ _HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|either|could (?:also )?
 _SECOND_GUESS = re.compile(r"(?i)[\s$*.,?(]{0,8}(?:or|maybe|perhaps|it (?:could|might) (?:also )?be)\b|\? ?(?=\W?\d)")
 _NO_ANSWER = re.compile(r"(?i)\W*(?:unknown|unclear|undefined|none|impossible|not)\b")
 _PART_OF_MORE = re.compile(r"(?:[-+/^]|\w \*|\w\() ?$")  # as in x + 12 and sqrt(12)
+_BULLET = r"\n *- (?![\d.,]+ *(?:\n|$))"  # before a bare number it may be a minus sign
 _RETRACTION = re.compile(r"(?i)\b(?:actually|no,|oops|correction|mistake|wrong|instead|sorry)")
 _AMOUNT = r"(?:\\?[$£€¥₹] ?)?-?(?:\d+(?:[,.]\d+)*|\.\d+)(?:e[-+]?\d+)?"
 # A formula between LaTeX's delimiters, in which `$5 and $6` is none; a fraction; or a number with what is joined to it.
@@ -38,7 +40,10 @@ _VALUE = re.compile(
 )
 # What stands between two values of a list.
 _LISTED = re.compile(r"\s*|(?: [a-z]+)?(?:(?P<comma>[,;/]) ?|,? (?:and|to|out of) )(?:[a-z] ?= ?)?")
-_NEW_CLAUSE = re.compile(r"[,;:] |\b(?:so|and|then|or|but|which|leav\w+|giv\w+|mak\w+|is|are|means)\b")
+_NEW_CLAUSE = re.compile(r"[,;:] |\b(?:so|and|then|or|but|which|leav\w+|giv\w+|mak\w+|is|are|means)\b", re.I)
+_ASIDE = re.compile(
+    r"\b(?:in|after|for|over|within|during|across|from|on|with|of|among|at|to [a-z]+)(?: all| the| those| these)* $"
+)
 _DENIED = re.compile(
     r"(?i)(?:\bnot|n't|\bnever|\bcannot|\bthan|\bat (?:least|most)|[<>≤≥≠]|!=)"
     r"(?: (?:be|equal|to|have|has|exactly))* ?$"
@@ -90,9 +95,11 @@ def _box(text: str, marker: re.Match[str]) -> Statement | None:
 
 def _after_marker(text: str, marker: re.Match[str], numeric: bool) -> Statement:
     rest = text[marker.end() : marker.end() + 2 * MAX_CHARACTERS].partition("</answer>")[0]
-    lead = re.match(r"(?:[\s:]|\*\*(?=[\s:])|(?:\$\$|\\\[)(?=\s*\n))*", rest)
+    lead = re.match(rf"(?:{_BULLET}|[\s:]|\*\*(?=[\s:])|(?:\$\$|\\\[)(?=\s*\n))*", rest)
     assert lead
     line = rest[lead.end() :].partition("\n")[0].rstrip()
+    if marker[0].rstrip(": ").endswith(('"', "'")):  # a key of JSON, whose value ends before the next
+        line = re.split(r""", *["']|[,} ]*$""", line, maxsplit=1)[0] if "{" not in line else line
     # A heading such as "#### 1. Add them" is no answer, so there the whole line is read.
     sentence = line if marker["hashes"] else first_sentence(line)
     if numeric:
@@ -139,12 +146,29 @@ def opens_with_value(text: str) -> bool:
     return is_value(first_sentence(line)) and not re.match(r"\W*1\.\W* +\w", line)
 
 
-def final_answer(text: str, *, numeric: bool, reasons: bool, cut: bool = False) -> str:
-    """Return the final answer, or the empty string. Text that was `cut` has one only if it stated it in full."""
+def _without_markup(text: str) -> str:
+    """Remove what only dresses an answer: HTML's emphasis, a quote's or an arrow's `>`, and a second name for it."""
+    text = re.sub(r"</?(?:b|strong|em|u)>|(?m:^ *[-=]*> )", "", text)
+    return re.sub(r"(?i)\bfinal_answer\b", "answer", text)
+
+
+def numbers_in(text: str) -> tuple[str, ...]:
+    """Return the numbers that a text gives, in plain digits."""
+    digits = [each.replace(",", "") for each in re.findall(r"\d+(?:[,.]\d+)*", text)]
+    words = [str(NUMBER_WORDS[word]) for word in re.findall("[a-z]+", text.lower()) if word in NUMBER_WORDS]
+    return tuple(dict.fromkeys([*digits, *words]))
+
+
+def final_answer(text: str, *, numeric: bool, reasons: bool, cut: bool = False, given: Collection[str] = ()) -> str:
+    """Return the final answer, or the empty string. Text that was `cut` has one only if it stated it in full.
+
+    `given` are the question's numbers, which a closing sentence often repeats after its result.
+    """
     text = text.rpartition("</think>")[2].strip()
     if "<think>" in text:
         return ""
     text = re.sub(r"<<[^<>\n]{0,100}>>", "", text)  # GSM8K's notes for a calculator
+    text = _without_markup(text) if numeric else text
     finished = max((end.end() for end in _SENTENCE_END.finditer(text)), default=0) if cut else len(text)
     for statement in statements(text, numeric=numeric):
         if statement.end > finished and text[statement.end - 1] != "}":
@@ -156,26 +180,28 @@ def final_answer(text: str, *, numeric: bool, reasons: bool, cut: bool = False) 
                 return ""
             retraction = _RETRACTION.search(after) if numeric else None
             if retraction and re.search(r"\d", after[retraction.end() :]):
-                return _conclusion(after[retraction.end() :])
+                return _conclusion(after[retraction.end() :], given)
             return statement.answer
         if _NO_ANSWER.match(statement.answer) and not re.search(r"\d", text[statement.end :]):
             return ""
         if numeric and re.search(r"\d", statement.answer):
-            return "" if cut else _conclusion(text[statement.start :])
+            return "" if cut else _conclusion(text[statement.start :], given)
     text = text[:finished].strip()
     if reasons:
-        return "" if cut else _conclusion(text) if numeric else text.rpartition("\n")[2]
+        return "" if cut else _conclusion(text, given) if numeric else text.rpartition("\n")[2]
     sentence = first_sentence(text)
     if _SECOND_GUESS.match(text, len(sentence)) and text[len(sentence) :][:1] in (".", "?"):
         return text
     if not numeric:
         return text
-    return answer if _is_mathematics(answer := _without_explanation(sentence)) else _conclusion(sentence) or text
+    return answer if _is_mathematics(answer := _without_explanation(sentence)) else _conclusion(sentence, given) or text
 
 
-def _conclusion(text: str) -> str:
+def _conclusion(text: str, given: Collection[str]) -> str:
     """Return the last value in the text, unless its sentence denies it or offers others beside it."""
-    text = re.sub(r"(\$\$|\\\[)\s+|\s+(\$\$|\\\])", r"\1\2", text[-8 * MAX_CHARACTERS :])
+    # A displayed formula is put on one line, which stays apart from the text around it.
+    text = re.sub(r"\$\$([^$]+)\$\$", lambda formula: f"$${formula[1].strip()}$$", text[-8 * MAX_CHARACTERS :])
+    text = re.sub(r"(\\\[)\s+|\s+(\\\])", r"\1\2", text)
     sentences = [each.strip() for each in _SENTENCE_END.split(text + " ") if each.strip()]
     for place in reversed(range(len(sentences))):
         if _is_mathematics(sentence := sentences[place]) and not any(each.counts for each in readings(sentence)):
@@ -183,8 +209,19 @@ def _conclusion(text: str) -> str:
             is_listed = "=" not in before and is_value(before) and is_value(sentence)
             return "" if is_listed and not _is_restated(before, sentence) else sentence
         if values := list(_VALUE.finditer(sentence := plain(sentence[-MAX_CHARACTERS:]))):
-            return _last_value(sentence, values, first=place == 0)
+            return _last_value(sentence, _without_asides(sentence, values, given), first=place == 0)
     return ""
+
+
+def _without_asides(sentence: str, values: list[re.Match[str]], given: Collection[str]) -> list[re.Match[str]]:
+    """Drop the last values if they repeat the question after a new one, as the 2 in "She earns 18 in 2 weeks" may."""
+    new = [place for place, value in enumerate(values) if not set(numbers_in(value[0])) <= set(given)]
+    if not new or new[-1] == len(values) - 1:
+        return values
+    first, *others = (sentence[: value.start()] for value in values[new[-1] + 1 :])
+    is_aside = _ASIDE.search(first) and all(_ASIDE.search(each) or each.endswith(" and ") for each in others)
+    rest = sentence[values[new[-1]].end() :]
+    return values[: new[-1] + 1] if is_aside and not (_HEDGE.search(rest) or re.search("[;:=]|, ", rest)) else values
 
 
 def _last_value(sentence: str, values: list[re.Match[str]], *, first: bool) -> str:
@@ -207,5 +244,5 @@ def _last_value(sentence: str, values: list[re.Match[str]], *, first: bool) -> s
         if _HEDGE.search(between) or (listed and not (listed["comma"] and len(after.split()) > 1)):
             return ""
     if last[0].startswith("**") and not readings(last[0]):
-        return _conclusion(last[0].strip("*"))
+        return _conclusion(last[0].strip("*"), ())
     return last[0]

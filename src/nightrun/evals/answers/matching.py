@@ -2,13 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from nightrun.evals.answers.endings import AnswerText, Reasoning
 from nightrun.evals.answers.expressions import plain
-from nightrun.evals.answers.final_answer import final_answer, first_sentence
+from nightrun.evals.answers.final_answer import final_answer, first_sentence, numbers_in
 from nightrun.evals.answers.quantities import Quantity, readings, same_quantity, undecorated
 
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
@@ -22,6 +22,7 @@ _ARTICLE = re.compile(r"\bthe\b|\ban?(?=\s+\W?(?:\w\w|\d))")
 _FORMULA = re.compile(r"\\[a-zA-Z]|[\w)}] ?[\^=<>] ?[-\w({]|^[(\[]-?\d.*,.*[)\]]$")
 # Names such as B-52 and AC/DC, and codes such as 007, only look like mathematics.
 _NAME = re.compile(r"\(?[^\W\dπ]+\)?|[A-Z]\w*(?:[-/ ]\w+)*|[^\W\d]{2,}[-/ ].*|\d+-[A-Z]\w*|0\d+|\d+0'?s")
+_BRACKETED = re.compile(r"(?:\(|\[{1,2})(-?\d{1,3}(?:,\d{3})+)(?:\)|\]{1,2})")
 _ASKS_FOR_ORDER = re.compile(r"(?i)(?<!any )\border\b|\bsort(?:ed)?\b|\bsequence\b|\brespectively\b|\breversed?\b")
 
 
@@ -32,22 +33,33 @@ class Mark(NamedTuple):
     right: bool
 
 
-def is_right(generated: str, answers: Iterable[str], *, reasons: bool) -> bool:
+def is_right(generated: str, answers: Iterable[str], *, reasons: bool, question: str = "") -> bool:
     """Judge a text that the model has finished."""
     answers = tuple(answers)
     text = AnswerText(Reasoning.EXPECTED if reasons else Reasoning.NONE, numeric=is_mathematical(answers[0], reasons))
     text.add(generated)
     text.finish()
-    return mark(text.text, answers, reasons=text.reasons).right
+    return mark(text.text, answers, reasons=text.reasons, given=numbers_in(question)).right
 
 
-def mark(text: str, answers: Iterable[str], *, reasons: bool, cut: bool = False, ordered: bool = False) -> Mark:
-    """Judge a text. With `cut`, it stopped at the limit. With `ordered`, the order of a list counts."""
+def mark(
+    text: str,
+    answers: Iterable[str],
+    *,
+    reasons: bool,
+    cut: bool = False,
+    ordered: bool = False,
+    given: Collection[str] = (),
+) -> Mark:
+    """Judge a text. With `cut`, it stopped at the limit. With `ordered`, the order of a list counts.
+
+    `given` are the numbers in the question.
+    """
     finals: dict[bool, str] = {}
     for answer in answers:
         numeric = is_mathematical(answer, reasons)
         if numeric not in finals:
-            finals[numeric] = final_answer(text, numeric=numeric, reasons=reasons, cut=cut)
+            finals[numeric] = final_answer(text, numeric=numeric, reasons=reasons, cut=cut, given=given)
         final = finals[numeric]
         if not (numeric or reasons or cut) and text.strip() and normalised(text) == normalised(answer):
             return Mark(text, True)  # even if the words "answer is" are part of it
@@ -87,6 +99,8 @@ def _same_value(final: str, answer: str, reasons: bool, ordered: bool) -> bool:
     if _spelling(final) == _spelling(answer):
         return True
     given, wanted = readings(final), _values_of(answer, reasons)
+    if bracketed := _BRACKETED.fullmatch(undecorated(final)):  # (5,600) is a pair, or one number in brackets
+        given += readings(bracketed[1])
     if "=" in final and "=" in answer:  # y = 5 is not x = 5
         given, wanted = given[:1], wanted[:1]
     return any(same_quantity(one, other, ordered=ordered) for one in given for other in wanted)

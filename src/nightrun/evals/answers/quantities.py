@@ -20,7 +20,7 @@ _MOST_UNIT_STARTS = 8
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_NUMBER_WORDS = {
+NUMBER_WORDS = {
     **{word: number for number, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())},
     **{word: 10 * number for number, word in enumerate(_TENS.split(), 2)},
 }
@@ -28,10 +28,10 @@ _NUMBER_WORDS = {
 _NO_UNIT = re.compile(
     r"(?i)\b(?:or|maybe|perhaps|possibly|wrong|incorrect|and a half)\b"
     r"|^(?:plus|minus|squared|cubed|factorial|pi|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred)ths?"
-    rf"|{'|'.join(_SCALES)}|(?:(?:and|to|in|out of|point|times) )?(?:{'|'.join(_NUMBER_WORDS)}))\b"
+    rf"|{'|'.join(_SCALES)}|(?:(?:and|to|in|out of|point|times) )?(?:{'|'.join(NUMBER_WORDS)}))\b"
     r"|^(?:out of \d|to the\b)"
 )
-_DECORATION = re.compile(r"\\?[$£€¥₹]|\\[()\[\]]|`|\b(?:Rs\.?|USD)(?= ?\d)|(?<![\w)])\*\*|\*\*(?![\w(])")
+_DECORATION = re.compile(r"(?:\bUS)?\\?[$£€¥₹]|\\[()\[\]]|`|\b(?:Rs\.?|USD)(?= ?-?\d)|(?<![\w)])\*\*|\*\*(?![\w(])")
 _APPROXIMATELY = re.compile(r"(?i)^(?:(?:about|around|approximately|roughly|exactly|just|only|equal to|a total of) |≈)")
 _UNIT_START = re.compile(r"(?<=[\d)\]}π]) ?(?:[^\W\d]|[%°])|(?<=pi) \w")
 # Words without a number, and then perhaps a phrase such as "in 3 boxes".
@@ -67,7 +67,7 @@ def readings(text: str) -> tuple[Quantity, ...]:
         return ()
     text = _APPROXIMATELY.sub("", undecorated(text)).strip()
     text = re.sub(r"(?i)^(?:minus|negative) ", "-", text)
-    found = _with_units(text)
+    found = _with_units(re.sub(r"(?<=\d) ?/ ?(?=(?:hour|hr|day|week|month|year|[a-z]{5,})$)", " per ", text))
     *before, result = (side.strip() for side in re.split("[=≈]", text))
     if before and all(map(_leads_to_result, before)):
         found += _with_units(result)
@@ -141,9 +141,9 @@ def _is_all_numbers(value: Value) -> bool:
 def _in_digits(text: str) -> str:
     """Turn a number under 100 that is written out at the start of the text into digits."""
     match = re.match(r"(-?)([a-z]+)(?:(?<=ty)[- ](one|two|three|four|five|six|seven|eight|nine))?\b", text.lower())
-    if not match or match[2] not in _NUMBER_WORDS:
+    if not match or match[2] not in NUMBER_WORDS:
         return text
-    return f"{match[1]}{_NUMBER_WORDS[match[2]] + _NUMBER_WORDS.get(match[3], 0)}{text[match.end() :]}"
+    return f"{match[1]}{NUMBER_WORDS[match[2]] + NUMBER_WORDS.get(match[3], 0)}{text[match.end() :]}"
 
 
 def same_quantity(given: Quantity, wanted: Quantity, *, ordered: bool = False) -> bool:

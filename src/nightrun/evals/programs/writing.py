@@ -35,7 +35,9 @@ class Sample:
 
 
 def token_limit(rows: Sequence[Row], tokenizer: Tokenizer, options: Options) -> int:
-    longest = max(map(len, tokenizer.encode_batch([row.answers[0] for row in rows])))
+    # A chat model writes the prompt again.
+    solutions = [row.contexts[0] * options.chat_template + row.answers[0] for row in rows]
+    longest = max(map(len, tokenizer.encode_batch(solutions)))
     return options.answer_tokens or max(_CHAT_TOKENS if options.chat_template else _TOKENS, 2 * longest)
 
 
