@@ -16,6 +16,7 @@ from benchmarks.workload import write_text
 _MULTIPLE_CHOICE = ("copa.jsonl", "piqa.jsonl", "arc_easy.jsonl")
 _SELF_CONTAINED = ("throughput", "save_stall", "recovery", "goodput", "guard_cost", "loader", "prepare", "decoding")
 NAMES = (*_SELF_CONTAINED, "dashboard", "sharded_memory", "slow_link", "quality", "long_attention", "forecasts")
+NAMES += ("frozen_weights",)
 NAMES += ("exact_sum", "architectures", "precision", "tuning", "evaluation", "live_eval", "mfu")
 
 

@@ -13,6 +13,8 @@ from nightrun.store.run.journal import read_journal
 
 pytestmark = pytest.mark.slow
 
+NF4 = {"base": "nf4"}
+
 
 @pytest.fixture
 def tuning(tmp_path, story):
@@ -58,6 +60,31 @@ def test_killed_in_mid_epoch_and_resumed_on_more_workers_without_its_source(tuni
     assert run.metrics[-1]["workers"] > 1
 
 
+def test_frozen_weights_in_nf4_keep_the_bits_through_a_kill_a_spare_a_resume_and_sharding(tuning, saved):
+    common = {"model": {"lora": NF4}, "guard": {"audit_every": "5 steps"}}
+    plain, run = tuning(saved("mpt"), **common).train(), tuning(saved("mpt"), **common)
+    assert plain.metrics[-1]["loss"] < plain.metrics[0]["loss"]
+    run.train(
+        "cluster.workers=3",
+        "train.sharding=full",
+        "faults=[{kind: kill, step: 14}]",
+        "cluster.max_restarts=0",
+        expect=1,
+    )
+    run.train("cluster.workers=3", "cluster.spares=1", "faults=[{kind: kill, step: 22, rank: 1}]")
+    assert run.weights == plain.weights and run.kinds.count("crash") >= 1, run.story()
+    assert by_step(run.dir.metrics, "workers")[22] == 3  # with the spare
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1200)
+def test_compiled_blocks_in_nf4_keep_their_bits_when_sharded(tuning, saved):
+    train = {"compile": True, "precision": "bf16", "duration": "6 steps", "microbatch_size": 4}
+    plain = tuning(saved("mpt"), model={"lora": NF4}, train=train).train()
+    run = tuning(saved("mpt"), model={"lora": NF4}, train=train | {"sharding": "full"}, cluster={"workers": 2}).train()
+    assert run.weights == plain.weights and run.kinds == [], run.story()
+
+
 @pytest.mark.extended
 @pytest.mark.timeout(1800)
 def test_smollm2_learns_a_chat_file_and_stops_at_the_end_of_its_turn(tmp_path):
@@ -100,7 +127,13 @@ def test_gpt2_learns_through_adapters_and_is_evaluated(tuning, tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("kind", "lora"), [("gpt2", None), ("mixtral", None), ("llama", {}), ("mpt", {})])
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        *(("gpt2", None), ("mixtral", None), ("llama", {}), ("mpt", {})),
+        *(("mixtral", NF4), ("mpt", NF4), ("gpt2", {"base": "bf16"})),
+    ],
+)
 def test_sharding_and_faults_change_no_bit_and_no_live_score(tuning, saved, tmp_path, kind, lora):
     settings = {"every": "15 steps", "tasks": [str(write_every_form(tmp_path / "tasks"))], "prompts": ["the"]}
     plain = tuning(saved(kind), model={"lora": lora}, eval=settings).train()

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from nightrun.config import SettledConfig
+from nightrun.config.model import LoraConfig
 from nightrun.config.resume import FIXED
 from nightrun.config.settled import read_settled
 from nightrun.config.values import value_at
@@ -26,9 +27,13 @@ _KEYS = {
 def refuse_other_run(record: RunRecord, job: Job, *, bucket: str | None = None) -> None:
     """Refuse a job that would be another run. `bucket` is where the record came from, if the run is not here."""
     before, config, digests = read_settled(record.config), job.config, job.digests
+    keys = list(FIXED)
+    if before.model.lora and config.model.lora:  # so that the message names the key within it
+        keys.remove("model.lora")
+        keys += (f"model.lora.{key}" for key in LoraConfig.model_fields)
     problems = [
         f"`{key}` was {value_at(before, key)} and is now {value_at(config, key)}"
-        for key in FIXED
+        for key in keys
         if value_at(before, key) != value_at(config, key)
     ]
     was, now = before.model.base, config.model.base

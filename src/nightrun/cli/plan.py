@@ -18,7 +18,10 @@ def plan(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="CONFIG|KEY=VALUE", help="A YAML config, and then keys to override.")
     ] = None,
-    model: Annotated[str | None, Option(metavar="PRESET", help="Such as llama-125m, llama-8b or mpt-7b.")] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A preset such as llama-8b, or a Hugging Face name, folder or config.json."),
+    ] = None,
     tokens: Annotated[
         str | None, Option(metavar="N", help="Such as 1T. Default: the config's, or the compute-optimal number.")
     ] = None,
@@ -49,7 +52,7 @@ def plan(
 ) -> None:
     """Forecast a run's time, cost, memory, loss and failures.
 
-    It starts from a config, a preset or a budget, and prints each assumption with its source.
+    It starts from a config, a model or a budget, and prints each assumption with its source.
     """
     from nightrun.config.output import check_destination
     from nightrun.plan.planner import make_plan

@@ -17,7 +17,7 @@ UNITS_IN_FLIGHT = 2  # of a sharded sum
 
 
 def gathered_bytes(
-    *, block: float, rest: float, largest: float, weight_bytes: int, device: str, trained: float = 1
+    *, block: float, rest: float, largest: float, weight_bytes: float, device: str, trained: float = 1
 ) -> float:
     """Return what a sharded worker holds whole, from the parameters of a block and of the rest of the model.
 

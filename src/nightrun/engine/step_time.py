@@ -36,8 +36,14 @@ class ModelCounts:
     """The trained weights and their moments."""
     is_half: bool
     gathers_half: bool
+    packed_bytes: float | None = None
+    """For each parameter of a block, if those are frozen and packed. The embedding and the head are then in bf16."""
     muon_matrices: tuple[tuple[int, int], ...] = ()
     """The shapes that Muon orthogonalises in each block."""
+
+    @property
+    def gathered_value_bytes(self) -> float:
+        return self.packed_bytes or (2 if self.gathers_half else 4)
 
 
 class Terms(NamedTuple):
@@ -129,7 +135,7 @@ class StepTime:
         if self.shards == 1:
             return gradients + moves.weight * model.is_half * model.parameters
         first, for_forward, for_backward = self.gathered_bytes
-        values = (first / self.passes + for_forward + for_backward) / (2 if model.gathers_half else 4)
+        values = (first / self.passes + for_forward + for_backward) / model.gathered_value_bytes
         return gradients + (moves.weight + moves.gathering / self.shards) * values
 
     @property
@@ -140,8 +146,8 @@ class StepTime:
     def gathered_bytes(self) -> tuple[float, float, float]:
         """The weights that a sharded step gathers before it begins, and then for a forward and a backward pass."""
         model, embedding = self.model, self.model.vocab_size * self.model.width
-        a_value = self.stack.gathered_embedding if model.is_half else 4
-        block = (2 if model.gathers_half else 4) * (model.parameters - model.vocabulary_parameters) / model.layers
+        a_value = 2 if model.packed_bytes else self.stack.gathered_embedding if model.is_half else 4
+        block = model.gathered_value_bytes * (model.parameters - model.vocabulary_parameters) / model.layers
         # The blocks at each turn of a pass stay whole, and so does a head of its own.
         again = 0.0 if self.keeps_gathered else block * max(0, model.layers - WHOLE_BLOCKS)
         once = block * (model.layers - 1) - again + a_value * max(0, model.vocabulary_parameters - embedding)

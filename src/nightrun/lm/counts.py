@@ -6,7 +6,7 @@ from nightrun.config import LanguageModelConfig
 from nightrun.config.schema import Precision
 from nightrun.config.settled import SettledModel
 from nightrun.engine.step_time import ModelCounts
-from nightrun.lm.sizes import attention_flops, count_flops, state_bytes
+from nightrun.lm.sizes import PACKED_BYTES, attention_flops, count_flops, state_bytes
 
 
 def count_model(
@@ -26,6 +26,7 @@ def count_model(
         saved_bytes=saved_bytes,
         is_half=is_half,
         gathers_half=is_half and not model.uses_transformers,
+        packed_bytes=PACKED_BYTES.get(model.frozen_form),
         muon_matrices=tuple(spec.block_matrices()) if optimizer == "muon" and not model.lora else (),
     )
 

@@ -68,7 +68,7 @@ def settle(config: Config, facts: Facts) -> tuple[LanguageModelConfig, Placement
 def settle_new_model(
     config: Config, machine: Machine, *, vocab_size: int, samples: Mapping[str, int]
 ) -> LanguageModelConfig:
-    """Settle a config without `model.from` for data of a given size, and read no file."""
+    """Settle a config for data of a given size, and read no file. With `model.from`, it must have that shape."""
     model, data = config.model, config.data
     seq_len, allocation = data.seq_len or usual_length(model), Allocation(machine)
     facts = Facts(
@@ -180,6 +180,12 @@ def usual_learning_rate(model: ModelConfig, optimizer: str, *, dpo: bool = False
     return float(f"{rate / 10:.2g}") if model.is_tuning and not model.lora else rate
 
 
+def way_to_shrink(model: ModelConfig, last_resort: str) -> str:
+    if not model.is_tuning or model.frozen_form == "nf4":
+        return last_resort
+    return "set `model.lora.base: nf4`" if model.lora else "set `model.lora`"
+
+
 def workload(
     config: Config, model: SettledModel, seq_len: int, batch_size: int, optimizer: SettledOptimizer, machine: Machine
 ) -> Workload:
@@ -191,7 +197,7 @@ def workload(
     largest = max(1, _MICROBATCH_TOKENS[device] // length)
     microbatches = 2 * math.ceil(batch_size / largest / 2)  # an even number of about equal ones shares out best
     counts = count_model(model, seq_len, optimizer=optimizer.name, precision=precision, saved_bytes=footprint.saved)
-    smaller = "set `model.lora`" if model.is_tuning and not model.lora else "choose a smaller model"
+    smaller = way_to_shrink(model, "choose a smaller model")
     return Workload(
         batch_size=batch_size,
         usual_microbatch=math.ceil(batch_size / microbatches),

@@ -23,7 +23,7 @@ from nightrun.engine.placement import allocation_for, with_memory_requests
 from nightrun.errors import InputError
 from nightrun.evals.live_suite import check_chat_template, prepare_suite, read_requests
 from nightrun.evals.suite import Request
-from nightrun.lm.defaults import Facts, batch_size_for, settle, usual_length
+from nightrun.lm.defaults import Facts, batch_size_for, settle, usual_length, way_to_shrink
 from nightrun.lm.preferences.config import dpo_section, model_for_dpo
 from nightrun.lm.remix import MIX_SETTINGS, meeting_epochs, refuse_idle_weights
 from nightrun.lm.sizes import flops_per_token, footprint_of, least_activation_bytes
@@ -140,8 +140,12 @@ def prepare_language_model_job(
     on_progress: Progress | None = None,
     machine: Machine | None = None,
     relatives: Sequence[RunDir] = (),
+    start: StartingModel | None = None,
 ) -> LanguageModelJob:
-    """Gather the facts, and settle the config from them. `relatives` are runs that may hold the same starting model."""
+    """Gather the facts, and settle the config from them. `relatives` are runs that may hold the same starting model.
+
+    A plan gives its own `start`, which has no weights.
+    """
     if given.task and not given.trains_language_model:
         raise InputError(
             f"This command is for language models, and the config's task, {given.task.name}, brings its own "
@@ -151,9 +155,9 @@ def prepare_language_model_job(
     _check_run_dir_is_no_source(config)
     tasks = read_requests(config.eval)
 
-    start = starting_model_of(config, record, relatives)
+    start = start or starting_model_of(config, record, relatives)
     tokenizer = tokenizer_for(config, start, record, relatives)
-    model = model_section(config, start, tokenizer) if start else config.model
+    model = model_section(config, start, tokenizer.vocab_size) if start else config.model
     data = data_section(config.data, start) if start else config.data
     if start and data.mask_documents:
         check_packing(start, "`data.mask_documents` is set", "Remove it")
@@ -213,7 +217,7 @@ def starting_model_of(
 
 def _length_of_examples(start: StartingModel | None, corpus_at: Callable[[int], Corpus]) -> int | None:
     """To tune on chat data, choose the shortest length that cuts nothing, so that a small file has several samples."""
-    if start is None or start.info.seed is not None:
+    if start is None or start.origin.seed is not None:
         return None
     most = min(start.info.max_length or _LONGEST_FITTED, _LONGEST_FITTED)
     corpus = corpus_at(most)
@@ -252,7 +256,8 @@ def _check_memory(config: LanguageModelConfig, machine: Machine) -> None:
     if needed > memory:
         smaller = "Choose a smaller `model.preset`"
         if config.model.is_tuning:
-            smaller = "Choose a smaller `model.from`" if config.model.lora else "Set `model.lora`"
+            smaller = way_to_shrink(config.model, "choose a smaller `model.from`")
+            smaller = smaller[0].upper() + smaller[1:]
         raise InputError(
             f"{workers} worker(s) with a model of {parameters:,} parameters need over {needed / 1e9:.0f} GB, and this "
             f"machine has {memory / 1e9:.0f} GB. {smaller}, or lower `cluster.workers`."

@@ -7,6 +7,27 @@ from nightrun.engine.footprint import CUDA_PROCESS_BYTES, MUON_SHARED_FROM, SUM_
 
 _PROCESS = {"cpu": 320e6, "cuda": CUDA_PROCESS_BYTES}
 _LOSS_ROWS = {"cpu": 256, "cuda": 4096}
+_LORA_LIBRARIES = 130e6  # what importing peft and transformers adds to a process on a CPU
+PACKED_BYTES = {"bf16": 2.0, "nf4": 0.5 + 4 / 64}  # for a frozen parameter of a block; 64 in NF4 share a scale
+
+
+def vocabulary_parameters(model: SettledModel) -> int:
+    return (model.base and model.base.vocabulary_parameters) or model.spec().vocabulary_parameters()
+
+
+def frozen_bytes(model: SettledModel) -> float:
+    frozen = model.parameters(model.vocab_size) - model.trained_parameters(model.vocab_size)
+    if model.frozen_form == "fp32":
+        return 4 * frozen
+    ends = min(frozen, vocabulary_parameters(model))
+    return 2 * ends + PACKED_BYTES[model.frozen_form] * (frozen - ends)
+
+
+def _unpacked_bytes(model: SettledModel, device: Device, half: bool) -> float:
+    """Return the size of the frozen weights that a pass has unpacked at one time: the head, or some of a block."""
+    in_a_block = (model.parameters(model.vocab_size) - vocabulary_parameters(model)) / model.n_layers
+    value_bytes = 2 if half and device == "cuda" else 4
+    return max(value_bytes * model.vocab_size * model.d_model, (4 if model.uses_transformers else 2) * in_a_block)
 
 
 def count_footprint(
@@ -14,7 +35,7 @@ def count_footprint(
 ) -> Footprint:
     spec, half, vocab_size, width = model.spec(), precision == "bf16", model.vocab_size, model.d_model
     parameters, trained = model.parameters(vocab_size), model.trained_parameters(vocab_size)
-    ends, with_two_moments = spec.vocabulary_parameters(), trained
+    ends, with_two_moments, packed = vocabulary_parameters(model), trained, PACKED_BYTES.get(model.frozen_form)
     if optimizer == "lion":
         with_two_moments = 0
     elif optimizer == "muon":  # which leaves the embedding and the head to AdamW
@@ -26,22 +47,23 @@ def count_footprint(
     experts = max(0, parameters - spec.parameters()) * model.uses_transformers  # what a dense model would not have
     gathered = gathered_bytes(
         block=(parameters - ends) / model.n_layers,
-        rest=ends,
+        rest=ends / 2 if packed else ends,  # in bf16
         largest=ends if model.uses_transformers else vocab_size * width,
-        weight_bytes=2 if half and not model.uses_transformers else 4,
+        weight_bytes=packed or (2 if half and not model.uses_transformers else 4),
         device=device,
         trained=trained / parameters,
     )
     # The working space is for the largest gradient and its sum's read-out, or for gathering Muon's directions.
     shares_muon = optimizer == "muon" and device == "cpu" and width >= MUON_SHARED_FROM and not model.lora
+    unpacked = _unpacked_bytes(model, device, half) if packed else 0
     return Footprint(
         saved=saved,
-        state=saved + SUM_BYTES[reduction] * trained + 4 * (parameters - trained),
-        process=_PROCESS[device],
+        state=saved + SUM_BYTES[reduction] * trained + frozen_bytes(model),
+        process=_PROCESS[device] + unpacked + _LORA_LIBRARIES * bool(model.lora and device == "cpu"),
         unsharded=max(12 * min(vocab_size * width, trained), 10 * (trained - with_two_moments) * shares_muon),
         gathered=gathered,
-        casts=2 * parameters * half,
-        sharded_casts=2 * experts * half,
+        casts=2 * (trained if packed else parameters) * half,
+        sharded_casts=0 if packed else 2 * experts * half,
         sample=seq_len * (model.n_layers + 1) * block,
         recomputed_sample=seq_len * (model.n_layers * 4 * width + block),
         sample_logits=8 * seq_len * vocab_size,

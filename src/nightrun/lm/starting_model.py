@@ -22,7 +22,6 @@ from nightrun.config.model import SHAPE_KEYS, BaseConfig, LoraConfig, ModelConfi
 from nightrun.config.settled import SettledLora, narrowed
 from nightrun.data.cache.claims import claim
 from nightrun.data.cache.files import cache_folder
-from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.errors import InputError
 from nightrun.files import write_atomically
 from nightrun.locks import Lock, take_lock
@@ -223,8 +222,11 @@ def _run_pinner(place: str, folder: Path, options: Options) -> dict[str, Any]:
     return outcome
 
 
-def model_section(config: Config, start: StartingModel, tokenizer: Tokenizer) -> ModelConfig:
-    """Returns the `model` section with the starting model's own shape. A key that says otherwise is refused."""
+def model_section(config: Config, start: StartingModel, tokens: int) -> ModelConfig:
+    """Returns the `model` section with the starting model's own shape. A key that says otherwise is refused.
+
+    `tokens` is the size of the run's tokenizer.
+    """
     model, info, name = config.model, start.info, start.origin.name
     own = ModelConfig.model_validate({"from": name, "architecture": info.architecture, **info.settings})
     for key in ("architecture", *SHAPE_KEYS):
@@ -244,7 +246,7 @@ def model_section(config: Config, start: StartingModel, tokenizer: Tokenizer) ->
             f"`train.compile` is only for the models that nightrun computes itself, and {name} needs transformers' "
             f"{info.architecture} class. Remove it."
         )
-    if model.lora and info.seed is not None:
+    if model.lora and start.origin.seed is not None:
         raise InputError(
             f"`model.lora` adapts trained weights, and {name} has none. Remove it, or name a trained model."
         )
@@ -256,7 +258,7 @@ def model_section(config: Config, start: StartingModel, tokenizer: Tokenizer) ->
         )
     lora = model.lora and _settled_lora(model.lora, info, name)
     adapted = lora.rank * sum(sum(info.linears[layer]) for layer in lora.layers_among(info.linears)) if lora else None
-    vocab_size = model.vocab_size or max(rows, tokenizer.vocab_size)
+    vocab_size = model.vocab_size or max(rows, tokens)
     sizes = {
         "parameters": own.spec(vocab_size=vocab_size).parameters()
         if info.native

@@ -21,6 +21,7 @@ from nightrun.plan.trace import Trace
 _PATIENCE = 7 * DAY  # with no --gpus, the fewest are chosen that take no longer
 _MOST_CHOSEN_GPUS = 2048
 _FEWEST_STEPS = 100
+_TUNING_TOKENS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,18 @@ def setting_of(request: Request, preset: str | None, trace: Trace | None, displa
     return Setting(subject, with_users_own(assumptions, request.assume), trace)
 
 
+def has_nominal_length(request: Request, subject: Subject) -> bool:
+    """Whether nothing says how long the fine-tuning is. No scaling law does."""
+    is_said = request.tokens or request.budget or request.overtrain or request.config or subject.fixes("train.duration")
+    return subject.config.model.is_tuning and not is_said
+
+
 def settled(request: Request, setting: Setting, law: Law) -> Setting:
     subject = setting.subject
     if request.tokens:
         subject = subject.with_tokens(request.tokens)
+    elif has_nominal_length(request, subject):
+        subject = subject.with_tokens(_TUNING_TOKENS)
     elif request.overtrain or not (request.config or subject.fixes("train.duration")):
         subject = subject.with_tokens((request.overtrain or 1) * law.best_tokens(subject.parameters))
     setting = replace(setting, subject=subject)

@@ -17,7 +17,7 @@ from nightrun.engine.work_split import (
     whole_gib,
 )
 from nightrun.errors import InputError
-from nightrun.lm.defaults import workload
+from nightrun.lm.defaults import way_to_shrink, workload
 from nightrun.plan.assumptions import World
 
 KEYS = tuple(f"train.{key}" for key in SPLIT_KEYS)
@@ -45,8 +45,9 @@ def best_layout(config: LanguageModelConfig, given: TrainConfig, device: Device,
     if fits(split, work, gpus):
         return with_split(config, split)
     kept = " and ".join(f"`train.{key}`" for key in SPLIT_KEYS if getattr(given, key) is not None)
+    smaller = way_to_shrink(config.model, "")
     raise DoesNotFit(
         f"At the least this needs {needed_bytes(split, work, gpus) / 2**30:.0f} GiB on each of {gpus.workers} "
         f"{device.name}, and {USABLE * gpus.memory / 2**30:.0f} GiB can be used. Give more --gpus, a larger --gpu or a "
-        f"shorter `data.seq_len`{f', or leave out {kept}' if kept else ''}."
+        f"shorter `data.seq_len`{smaller and f', or {smaller}'}{f', or leave out {kept}' if kept else ''}."
     )

@@ -11,11 +11,11 @@ from nightrun.config.units import Amount
 from nightrun.config.values import value_at
 from nightrun.engine.footprint import Memory
 from nightrun.errors import InputError
-from nightrun.lm.sizes import flops_per_token, memory_of
+from nightrun.lm.sizes import flops_per_token, frozen_bytes, memory_of
 from nightrun.observe.progress import display_for
 from nightrun.plan import layout
 from nightrun.plan.calibration import calibrate, calibrated_memory
-from nightrun.plan.choosing import Setting, best_preset, setting_of, settled
+from nightrun.plan.choosing import Setting, best_preset, has_nominal_length, setting_of, settled
 from nightrun.plan.failures import DAY, rehearsed
 from nightrun.plan.forecast import Forecast, Range, forecast
 from nightrun.plan.ladder import Ladder, check_can_climb, climb
@@ -85,6 +85,8 @@ class Plan:
         return {
             "model": config.model.source or config.model.preset,
             "parameters": subject.parameters,
+            "trained_parameters": config.model.trained_parameters(config.model.vocab_size),
+            "frozen_bytes": round(frozen_bytes(config.model)),
             "tokens": subject.tokens,
             "steps": config.total_steps,
             "gpu": subject.device.name,
@@ -196,6 +198,10 @@ def _remarks(request: Request, plan: Plan) -> list[str]:
         f"The config's own width, layers or heads win over those of {request.model}.": (
             request.config and request.model and any(subject.fixes(f"model.{key}") for key in _SHAPE)
         ),
+        f"Fine-tuning is planned for {count(subject.tokens)} tokens. Give --tokens, or a CONFIG with your data.": (
+            has_nominal_length(request, subject)
+        ),
+        "`model.from` has a config and no weights. To train adapters, name the trained model.": subject.lacks_weights,
         f"The forecast is of a drill with the config's {plural(len(script), 'fault')}.": script,
         f"Faults of the kinds {', '.join(ignored)} are not simulated.": ignored,
         f"A step has {microbatches:,} microbatches, so some workers stand idle. Raise `train.batch_size`.": (

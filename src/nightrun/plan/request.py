@@ -1,6 +1,7 @@
 """What the user asks of the planner."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,8 +41,12 @@ class Request:
     def __post_init__(self) -> None:
         if not (self.config or self.model or self.budget):
             raise InputError("Say what to plan: a CONFIG, a preset such as --model llama-1b, or --budget in dollars.")
-        if self.model and self.model not in PRESETS:
-            raise InputError(f"--model is {self.model!r}, which is no preset. Choose one of {', '.join(PRESETS)}.")
+        if self.model and self.model not in PRESETS and "/" not in self.model and not _is_path(self.model):
+            raise InputError(
+                f"--model is {self.model[:100]!r}, which is no preset and no path. Give a Hugging Face name with its "
+                "owner, such as openai-community/gpt2, a model's folder or config.json, or one of "
+                f"{', '.join(PRESETS)}."
+            )
         limits = {"--gpu-hour-price": (self.price, 0, 1e6), "--overtrain": (self.overtrain, 0.01, 1e6)}
         for flag, (value, least, most) in (limits | {"--ladder-scale": (self.ladder_scale, 0.05, 1)}).items():
             if value is not None and not least <= value <= most:
@@ -64,6 +69,11 @@ class Request:
         }
         if mistake := next((message for message, made in mistakes.items() if made), None):
             raise InputError(mistake)
+
+
+def _is_path(name: str) -> bool:
+    """`RUN@STEP` counts as one."""
+    return os.path.exists(name) or os.path.isdir(name.rpartition("@")[0])
 
 
 def parse_number(flag: str, text: str, example: str) -> float:

@@ -1,6 +1,8 @@
 """The run that is being planned: a config with every choice settled, and the record of which were the user's."""
 
+import json
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +19,10 @@ from nightrun.errors import InputError
 from nightrun.evals.live_suite import prepare_suite, read_cost
 from nightrun.lm.defaults import settle_new_model
 from nightrun.lm.job import LanguageModelJob, prepare_language_model_job
+from nightrun.lm.starting_model import model_section
+from nightrun.models.registry import PRESETS
 from nightrun.observe.progress import Display
+from nightrun.plan.outlined_model import outlined_model
 from nightrun.plan.request import MOST_GPUS, Request
 from nightrun.runtime.backends.topology import this_machine
 
@@ -43,6 +48,8 @@ class Subject:
     config: LanguageModelConfig
     device: Device
     data: DataSizes
+    lacks_weights: bool = False
+    """Whether LoRA is planned on a config.json alone, which `train` would refuse."""
 
     def fixes(self, key: str) -> bool:
         return is_set(self.given, key) and value_at(self.given, key) is not None
@@ -76,11 +83,19 @@ class Subject:
 
 
 def _given(request: Request, preset: str | None) -> Config:
+    """`preset` may also be what `model.from` takes."""
+    key = "preset" if preset in PRESETS else "from"
     if request.config:
-        return as_config(request.config, [*([f"model.preset={preset}"] if preset else []), *request.overrides])
+        named = [f"model.{key}={json.dumps(preset, ensure_ascii=False)}"] if preset else []
+        return as_config(request.config, [*named, *request.overrides])
     has_sources = any(each.lstrip().startswith("data.sources") for each in request.overrides)
-    data = {"tokenizer": _TOKENIZER, "sources": {} if has_sources else {"text": PLACEHOLDER}}
-    content = {"run_dir": f"runs/{preset}", "model": {"preset": preset}, "data": data}
+    data = {"sources": {} if has_sources else {"text": PLACEHOLDER}}
+    if key == "from":
+        name = Path(str(preset).removesuffix("/config.json")).name.removesuffix(".json").replace("@", "-").strip(".")
+        run_dir = f"runs/{name or 'model'}"
+        run_dir += "-tuned" if os.path.exists(run_dir) else ""
+        return as_config({"run_dir": run_dir, "model": {"from": preset}, "data": data}, request.overrides)
+    content = {"run_dir": f"runs/{preset}", "model": {"preset": preset}, "data": {"tokenizer": _TOKENIZER, **data}}
     overridden = as_config(content, request.overrides)
     content["run_dir"] = f"runs/{overridden.model.preset or preset}"
     padded = [f"model.vocab_size={_VOCAB_SIZE}"] if overridden.data.tokenizer == _TOKENIZER else []
@@ -126,12 +141,19 @@ def subject_of(request: Request, preset: str | None, display: Display) -> Subjec
         device = replace(device, per_node=a_node)
     machine = _ANY_CLUSTER if device.is_gpu else replace(machine, gpus=0)
     config = with_values(given, {"train.device": "cuda" if device.is_gpu else "cpu", "cluster.gpu_memory": None})
-    if request.config:
-        job = prepare_language_model_job(config, None, display.preparing, machine)
-        return Subject(given, job.config, device, _sizes_of(job))
+    with TemporaryDirectory() as folder:
+        trains = request.calibrate or request.ladder  # which needs the weights
+        start = None if trains else outlined_model(config, Path(folder), with_tokenizer=bool(request.config))
+        lacks_weights = bool(start and start.info.seed is not None and config.model.lora)
+        if request.config:
+            job = prepare_language_model_job(config, None, display.preparing, machine, start=start)
+            return Subject(given, job.config, device, _sizes_of(job), lacks_weights)
+    if start:
+        config = config.model_copy(update={"model": model_section(config, start, 0)})
     vocab_size = config.model.vocab_size or (_BYTES_VOCAB_SIZE if config.data.tokenizer == "bytes" else _VOCAB_SIZE)
-    if config.model.source or (config.train.duration and config.train.duration.unit == "epochs"):
-        raise InputError("`model.from` and a duration in epochs depend on your files. Plan from a CONFIG.")
+    if config.train.duration and config.train.duration.unit == "epochs":
+        raise InputError("A duration in epochs depends on your files. Plan from a CONFIG.")
     samples = dict.fromkeys(config.data.sources, 10**15)
     sizes = DataSizes(math.inf, len(samples) * config.eval.validation_tokens if config.data.holdout else 0, 0)
-    return Subject(given, settle_new_model(config, machine, vocab_size=vocab_size, samples=samples), device, sizes)
+    settled = settle_new_model(config, machine, vocab_size=vocab_size, samples=samples)
+    return Subject(given, settled, device, sizes, lacks_weights)

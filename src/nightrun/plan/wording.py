@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from nightrun.config.settled import SettledModel
+from nightrun.lm.sizes import frozen_bytes
 from nightrun.plan.assumptions import YOURS, Assumption
 from nightrun.plan.failures import DAY
 from nightrun.plan.forecast import Forecast, Range
@@ -52,6 +54,13 @@ def _layout(timing: Timing) -> str:
     return f"{sharding[train.sharding]}, microbatches of {train.microbatch_size}{recompute}"
 
 
+def _lora(model: SettledModel) -> str | None:
+    if model.lora is None:
+        return None
+    trained = f"rank {model.lora.rank}, with {count(model.trained_parameters(model.vocab_size))} parameters"
+    return f"{trained}; the frozen ones take {_gib(frozen_bytes(model))} in {model.lora.base}"
+
+
 def _comparison(found: Forecast) -> list[str]:
     if not (found.stock and found.losses):
         return []
@@ -82,6 +91,7 @@ def summary(plan: Plan) -> list[str]:
     every = config.checkpoint.every
     rows = {
         "Model": f"{name}, {count(subject.parameters)} parameters, trained with {config.optimizer.name}",
+        "LoRA": _lora(config.model),
         "Tokens": f"{count(subject.tokens)}, or {_number(subject.tokens / subject.parameters)} a parameter",
         "Steps": f"{config.total_steps:,} of {train.batch_size:,} x {config.sample_length:,} tokens, "
         f"each {_ranged(found.step_seconds, '{:.3g} s'.format)}",

@@ -101,6 +101,13 @@ def _pin_mpt_folder(files: ModelFiles, config: dict[str, Any], folder: Path) -> 
     return {"digest": seal_base(folder, info), "step": None, "notes": [], "own_loss": None}
 
 
+def copy_tokenizer(files: ModelFiles, folder: Path) -> Tokenizer | None:
+    """Gives the folder the tokenizer that pinning would, and returns it if it is usable as it is."""
+    _copy_tokenizer_files(files, folder)
+    _check_tokenizer_files(tokenizer := _tokenizer_in(files.name), folder)
+    return tokenizer
+
+
 def _copy_tokenizer_files(files: ModelFiles, folder: Path) -> bool:
     """Returns whether there were any."""
     paths = {file: files.find(file) for file in _TOKENIZER_FILES} if files.find("tokenizer.json") else {}
@@ -140,14 +147,20 @@ def _lacks_stop_ids(folder: Path, stop_ids: list[int]) -> bool:
 
 def _pin_decoder(model: Decoder, folder: Path) -> BaseModelInfo:
     """Pins one of our own models. One on the meta device gets no weights, as workers draw them from the seed."""
-    spec, formats, settings = model.spec, model.architecture.formats(), asdict(model.spec)
-    keys = ["vocab_size", "d_model", "n_layers", "n_heads", *model.architecture.keys]
-    keys.insert(5, "dropout")  # The order is part of the digest by which a stored run finds its model.
+    spec, formats = model.spec, model.architecture.formats()
     if formats.pins_config:
         config = formats.hf_config(spec, spec.window() or spec.seq_len) | model.inherited.get("config.json", {})
         for file, content in {"config.json": config, GENERATION_CONFIG: model.inherited.get(GENERATION_CONFIG)}.items():
             if content:
                 (folder / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    tensors = {} if model.head_weight().is_meta else write_weights(folder, model.named_parameters())
+    return replace(describe_decoder(model), tensors=tensors)
+
+
+def describe_decoder(model: Decoder) -> BaseModelInfo:
+    spec, settings = model.spec, asdict(model.spec)
+    keys = ["vocab_size", "d_model", "n_layers", "n_heads", *model.architecture.keys]
+    keys.insert(5, "dropout")  # The order is part of the digest by which a stored run finds its model.
     return BaseModelInfo(
         architecture=spec.architecture,
         native=True,
@@ -155,7 +168,6 @@ def _pin_decoder(model: Decoder, folder: Path) -> BaseModelInfo:
         parameters=spec.parameters(),
         trained_length=spec.seq_len,
         linears=_linears(model),
-        tensors={} if model.head_weight().is_meta else write_weights(folder, model.named_parameters()),
     )
 
 

@@ -76,7 +76,7 @@ def read_source(
         return _read_pinned(name, trusted)
     if is_adapter(name):
         return read_adapter(name, trust_remote_code=trust_remote_code, native=native)
-    files, config = _files_and_config(name)
+    files, config = files_and_config(name)
     if (native or config.get("model_type") == "mpt") and (ours := read_native(files, config, as_stored=as_stored)):
         return Source(name, ours.predictor(), tokenizer_of_model(name, trust_remote_code=trust_remote_code))
     own_code = trust_remote_code and needs_own_code(config)
@@ -105,7 +105,7 @@ def check_exists(model: str) -> None:
     if split_name(name)[1] is not None:
         select_checkpoint(name)
     elif not (is_run(name) or os.path.isfile(os.path.join(name, INFO_FILE)) or is_adapter(name)):
-        _files_and_config(name)
+        files_and_config(name)
 
 
 def is_run(name: str) -> bool:
@@ -140,7 +140,7 @@ def _files_of(name: str) -> ModelFiles:
     return ModelFiles(name)
 
 
-def _files_and_config(name: str) -> tuple[ModelFiles, dict[str, Any]]:
+def files_and_config(name: str) -> tuple[ModelFiles, dict[str, Any]]:
     files = _files_of(name)
     config = files.read_json("config.json")
     if config is None:

@@ -103,9 +103,13 @@ def _drawn_network(folder: str, seed: int, own_code: bool) -> Any:
     return network.eval()
 
 
-def _check_size(config: Any, own_code: bool) -> None:
+def check_layers(config: Any) -> None:
     if (layers := getattr(config.get_text_config(), "num_hidden_layers", 0)) > _MOST_LAYERS:
         raise InputError(f"It has {layers:,} layers, and nightrun takes up to {_MOST_LAYERS:,}. Correct the config.")
+
+
+def _check_size(config: Any, own_code: bool) -> None:
+    check_layers(config)
     count = sum(weight.numel() for weight in network_on_meta(config, trust_remote_code=own_code).parameters())
     if 4 * count > (memory := usable_resources().memory):
         raise InputError(
