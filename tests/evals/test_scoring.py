@@ -16,7 +16,7 @@ from nightrun.data.eval_tasks import read_tasks
 from nightrun.data.tokenizers.loading import load_tokenizer
 from nightrun.errors import InputError
 from nightrun.evals import packs
-from nightrun.evals.metrics import LOGLIKELIHOOD, summarise
+from nightrun.evals.metrics import LOGLIKELIHOOD, task_scores, with_average
 from nightrun.evals.prompts import Examples, joined
 from nightrun.evals.suite import Request
 from nightrun.generate.language_model import LanguageModel
@@ -133,7 +133,7 @@ def test_the_three_accuracies_differ_as_defined(score):
     rows = [{"query": "q", "choices": ["a", "bbbb", "ééé"], "gold": gold} for gold in (0, 1, 1, 2, 2, 2, 2)]
     suite = score(random_model(), rows).suite
     table = np.tile([[-4.0, 1, 0, 0], [-5.0, 1, 0, 0], [-6.0, 1, 0, 0]], (7, 1))
-    summary = summarise(suite, table)
+    summary = with_average(task_scores(suite, table))
     task = summary["tasks"]["task"]
     assert [task[name] * 7 for name in ("acc", "acc_per_char", "acc_per_token")] == pytest.approx([1, 2, 4])
     assert task["chance"] == pytest.approx(1 / 3)

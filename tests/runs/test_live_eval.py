@@ -1,13 +1,20 @@
 """Evaluation during a run: the same weights, the same scores on any layout, and no end to the run if it fails."""
 
+import shutil
+
 import psutil
 import pytest
 from helpers.evaluating import evaluated
+from helpers.harness_tasks import CHOICE, without_hub, write_task, write_tasks  # noqa: F401
 from helpers.task_files import write_every_form
 
 from nightrun import InputError, load, train
 from nightrun.config.evaluation import EvalConfig
+from nightrun.evals.harness.task_set import HarnessTaskSet
+from nightrun.evals.kinds import Options
 from nightrun.evals.live_suite import read_requests
+from nightrun.evals.runner import Hardware, Runner
+from nightrun.models.loading.sources import read_source
 from nightrun.store.run.journal import read_journal
 
 PROMPTS = ["the owl", "", "the owl watches"]
@@ -98,3 +105,47 @@ def test_a_bad_suite_is_refused_before_the_run_exists(new_run, settings, change,
     with pytest.raises(InputError, match=complaint):
         train(run.config, change, progress=False)
     assert not run.dir.path.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_hub")
+def test_harness_tasks_have_their_offline_scores_on_any_number_of_ranks(new_run, undisturbed, settings, tmp_path):
+    folder = write_tasks(tmp_path / "harness")
+    tasks = [*settings["tasks"], f"harness:{folder}", {"path": f"harness:{folder}/choice.yaml", "shots": 0}]
+    alone = new_run(eval={"every": "20 steps", "tasks": tasks, "shots": 1}).train()
+    evals = by_step(alone)[0]
+    assert alone.weights == undisturbed().weights and alone.logbook == [] and list(evals) == [20, 40, 60]
+    assert {"choice", "harness:choice-0shot", "harness:choice-1shot"} < evals[60].keys()
+    assert evals[60]["harness:rolling"]["bits_per_byte"] < evals[20]["harness:rolling"]["bits_per_byte"]
+    runner = Runner(read_source(str(alone.dir.path)), Hardware("cpu", 1, "fp32"))
+    for name, scores in HarnessTaskSet([f"harness:{folder}"], Options(shots=1)).score(runner).tasks.items():
+        live = evals[60].get(name) or evals[60][f"{name}-1shot"]
+        assert live.keys() == scores.keys()
+        for key in scores.keys() - {"categories", "perplexity_stderr"}:  # a run resamples less
+            assert live[key] == scores[key] or live[key] == pytest.approx(scores[key], rel=1e-4), (name, key)
+
+    # The run goes on with the rows that it kept.
+    several = new_run(eval={"every": "20 steps", "tasks": tasks, "shots": 1}, cluster={"workers": 3})
+    several.start().until(several.dir.suite.exists, "the suite")
+    shutil.rmtree(folder / "data")
+    several.wait()
+    assert by_step(several)[0] == evals and several.weights == alone.weights
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_hub")
+def test_a_harness_task_that_fails_or_dies_leaves_the_run_whole(new_run, undisturbed, tmp_path):
+    (tmp_path / "utils.py").write_text(
+        "import os, pathlib\n"
+        "def share(marks):\n"
+        "    with open(file := pathlib.Path(__file__).with_name('calls'), 'a') as calls: calls.write('.')\n"
+        "    if file.read_text() == '..': os._exit(3)\n"
+        "    return sum(marks) / len(marks) + 0 / (len(file.read_text()) - 1)\n"
+    )
+    file = write_task(tmp_path, "frail", CHOICE | {"metric_list": [{"metric": "acc", "aggregation": "SHARE"}]}, rows=40)
+    file.write_text(file.read_text().replace("SHARE", "!function utils.share"))
+    run = new_run(eval={"every": "20 steps", "rows": 9, "tasks": [f"harness:{file}"]}, cluster={"workers": 2}).train()
+    assert run.weights == undisturbed().weights and set(run.kinds) == {"eval_failed"}
+    assert "ZeroDivisionError" in run.logbook[0]["cause"]
+    ((step, tasks),) = by_step(run)[0].items()
+    assert (step, tasks["harness:frail"]["rows"], tasks["harness:frail"]["total_rows"]) == (60, 9, 40)

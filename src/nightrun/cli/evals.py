@@ -49,7 +49,7 @@ def evaluate(
     limit: Annotated[
         int | None, typer.Option(min=1, help="Only the first rows of a task, or documents of a text.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Chooses the solved examples and samples of code.")] = 0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Chooses the solved examples, and what is sampled.")] = None,
     answer_tokens: Annotated[
         int | None,
         typer.Option(

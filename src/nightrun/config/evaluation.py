@@ -11,13 +11,26 @@ from nightrun.config.units import Count, Number, Steps
 
 MAX_SHOTS = 1000
 MAX_ANSWER_TOKENS = 65_536
+HARNESS_PREFIX = "harness:"
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+def is_harness_task(task: str) -> bool:
+    return task.startswith(HARNESS_PREFIX)
+
+
+def harness_path(task: str) -> str | None:
+    """Return the file or folder that a `harness:` task names, or None if it names one of the harness's own."""
+    name = task.removeprefix(HARNESS_PREFIX)
+    return name if "/" in name or name in (".", "..", "~") or name.lower().endswith(YAML_SUFFIXES) else None
 
 
 class TaskConfig(Section):
     """One evaluation task, or a folder of them."""
 
     path: Text
-    """A task file, or a folder or a glob of them; local or any fsspec URL."""
+    """A task file, or a folder or a glob of them; local or any fsspec URL. Or `harness:NAME`, for
+    [lm-evaluation-harness](harness.md)."""
     shots: Count | None = Field(default=None, ge=0, le=MAX_SHOTS)
     """Default: `eval.shots`."""
     answer_tokens: Count | None = Field(default=None, ge=1, le=MAX_ANSWER_TOKENS)
@@ -45,8 +58,8 @@ class EvalConfig(Section):
     """The most held-out tokens of each source that the validation loss reads."""
     tasks: list[TaskConfig] = Field(default=[], max_length=1000)
     """In-context tasks. `PATH` is short for `{path: PATH}`."""
-    shots: Count = Field(default=0, ge=0, le=MAX_SHOTS)
-    """Solved examples before each question."""
+    shots: Count | None = Field(default=None, ge=0, le=MAX_SHOTS)
+    """Solved examples before each question. Default: 0, or a harness task's own number."""
     chat_template: bool = False
     """Ask each question and prompt as a user, in the run's chat template. Solved examples are earlier turns."""
     answer_tokens: Count | None = Field(default=None, ge=1, le=MAX_ANSWER_TOKENS)

@@ -32,7 +32,7 @@ class InContextTasks:
             check_shots(task, shots)
             numbers = range(len(task.rows))[: options.limit]
             requests.append(Request(task.name, task, shots, numbers, options.answer_tokens, options.chat_template))
-        return cls(named(requests), options.seed)
+        return cls(named(requests), options.seed or 0)
 
     @property
     def files(self) -> list[str]:

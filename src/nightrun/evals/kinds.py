@@ -18,7 +18,7 @@ class Options:
 
     shots: int | None = None  # None is the task's own number, or else 0
     limit: int | None = None
-    seed: int = 0
+    seed: int | None = None  # None is 0, or the harness's own seeds
     answer_tokens: int | None = None
     encoding: str | None = None
     chat_template: bool = False

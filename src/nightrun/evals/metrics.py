@@ -23,10 +23,6 @@ def new_table(suite: Suite) -> Table:
     return np.zeros((suite.slots, 4))
 
 
-def summarise(suite: Suite, table: Table) -> dict[str, Any]:
-    return with_average(task_scores(suite, table))
-
-
 def task_scores(suite: Suite, table: Table) -> dict[str, dict[str, Any]]:
     """Return the scores as JSON values. A figure that does not apply, or is not finite, is None."""
     return {task.name: _scores(task, table) for task in suite.tasks}

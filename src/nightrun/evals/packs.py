@@ -15,6 +15,7 @@ _PACK_TOKENS = {"cpu": 384, "cuda": 4096}
 _WRITING_PACKS = 4  # times as large, as every step of writing reads all the weights
 # A pack is larger again if that lets a few long answers share it, up to a size whose cache still fits a GPU.
 _LONG_ANSWERS_A_PACK, _MOST_WRITING_TOKENS = 5, 16_384
+_SHORTEST_TRUNK, _LEAST_SAVED = 16, 256  # tokens; the rows of a pack share a shorter prefix anyway
 
 
 class Text(NamedTuple):
@@ -51,6 +52,34 @@ def _read_part(text: Text) -> Ints:
     return text.tokens[:-1] if text.start < len(text.tokens) else text.tokens
 
 
+def with_trunks(rows: Sequence[Sequence[Text]]) -> list[tuple[Ints, Sequence[Text]]]:
+    """Find the prefixes that many rows share, such as fixed examples, and give each row with its own for `pack`."""
+    found: list[tuple[Ints, Sequence[Text]]] = []
+    trunk, sharing = NO_TOKENS, list[Sequence[Text]]()
+
+    def close() -> None:
+        pays = len(trunk) >= _SHORTEST_TRUNK and len(trunk) * (len(sharing) - 1) >= _LEAST_SAVED
+        found.extend((trunk if pays else NO_TOKENS, texts) for texts in sharing)
+
+    for texts in sorted(rows, key=lambda texts: texts[0].tokens.tobytes()):
+        own = _own_trunk(texts)
+        length = shared_length(trunk, own)
+        # A row joins if that saves more tokens than the shorter trunk loses.
+        if length and length * len(sharing) >= len(trunk) * (len(sharing) - 1):
+            trunk = trunk[:length]
+        else:
+            close()
+            trunk, sharing = own, []
+        sharing.append(texts)
+    close()
+    return found
+
+
+def _own_trunk(texts: Sequence[Text]) -> Ints:
+    first = texts[0].tokens
+    return first[: min(min(shared_length(first, text.tokens), text.start - 1) for text in texts)]
+
+
 @dataclass(frozen=True)
 class Packer:
     """Groups one task's texts into packs."""
@@ -59,30 +88,31 @@ class Packer:
     device: str
     reach: int | None  # the most tokens in a trunk and its tree
     new_tokens: int = 0
+    wanted_room: int = 0  # so that several long prompts share each step of writing
 
     def pack(self, rows: Sequence[tuple[Ints, Sequence[Text]]]) -> Iterator[Pack]:
         """Yield packs for rows, each given as (a prefix that it probably shares with many others, its texts)."""
         by_trunk: dict[bytes, list[Sequence[Text]]] = {}
         for trunk, texts in rows:
-            if self._own_trunk(texts)[: len(trunk)].tobytes() != trunk.tobytes():
+            if _own_trunk(texts)[: len(trunk)].tobytes() != trunk.tobytes():
                 trunk = NO_TOKENS
             by_trunk.setdefault(trunk.tobytes(), []).append(texts)
         for key, group in by_trunk.items():
             trunk, fitting = np.frombuffer(key, np.int32), []
             for texts in sorted(group, key=lambda texts: texts[0].tokens.tobytes()):
-                if self._size(trunk, texts) <= self._room(trunk):
+                # Reading a long trunk again would cost more than one large tree does.
+                longer = min(len(trunk), self.reach - len(trunk)) if self.reach else len(trunk)
+                if self._size(trunk, texts) <= max(self._room(trunk), longer):
                     fitting.append(texts)
                 else:
-                    yield from self._fill(self._own_trunk(texts), [[text] for text in texts])
+                    yield from self._fill(_own_trunk(texts), [[text] for text in texts])
             yield from self._fill(trunk, fitting)
-
-    def _own_trunk(self, texts: Sequence[Text]) -> Ints:
-        first = texts[0].tokens
-        return first[: min(min(shared_length(first, text.tokens), text.start - 1) for text in texts)]
 
     def _room(self, trunk: Ints) -> int:
         room = _PACK_TOKENS[self.device] * (_WRITING_PACKS if self.new_tokens else 1)
         room = max(room, min(_LONG_ANSWERS_A_PACK * self.new_tokens, _MOST_WRITING_TOKENS))
+        if not self.reach:  # transformers' models attend to the whole of a tree
+            room = max(room, min(self.wanted_room, _MOST_WRITING_TOKENS))
         return min(room, self.reach - len(trunk)) if self.reach else room
 
     def _size(self, before: Ints, texts: Sequence[Text]) -> int:

@@ -12,6 +12,7 @@ from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.evals.answers.endings import AnswerText, Reasoning
 from nightrun.evals.answers.matching import is_mathematical, mark
 from nightrun.evals.metrics import LOGLIKELIHOOD, MISSES, WRITTEN_CUT, WRITTEN_RIGHT, new_table
+from nightrun.evals.pack_reader import PackReader
 from nightrun.evals.packs import Pack
 from nightrun.evals.suite import PROMPTS, Question, Suite, SuiteTask
 from nightrun.generate.detokenizer import Detokenizer, text_pieces
@@ -54,35 +55,26 @@ class Scorer:
         self._temperature, self._pause = temperature, pause
         self._chat_prompts = chat_prompts
         self._stop_ids: list[int] = []  # of the pack that is running
-        self._trunk: list[int] = []
-        self._branches: Branches | None = None
+        self._reader = PackReader(predictor, pause)
 
     @torch.inference_mode()
     def run(self, pack: Pack) -> None:
         self._pause()
-        if self._branches is None or self._trunk != pack.trunk.tolist():
-            self._trunk = pack.trunk.tolist()
-            self._branches = self._predictor.branches(self._trunk)
-        tree = Tree(len(pack.trunk))
-        tree.grow(pack.tokens.tolist(), pack.parents.tolist())
-        (self._decode if pack.new_tokens else self._score)(pack, self._branches, tree)
-
-    def _score(self, pack: Pack, branches: Branches, tree: Tree) -> None:
-        nodes, rows = np.unique(pack.nodes, return_inverse=True)
-        logits = branches.logits(tree, 0, nodes.tolist()).float()
-        # In fp32, as the harness takes it. A more exact sum differs from its scores by 1e-5 a token.
-        torch.log_softmax(logits, 1, out=logits)
-        places, targets = torch.from_numpy(np.stack([rows, pack.targets])).to(logits.device)
-        picked = logits[places, targets]
-        np.add.at(self.results.table[:, LOGLIKELIHOOD], pack.slots, picked.double().cpu().numpy())
-        np.add.at(self.results.table[:, MISSES], pack.slots, (picked != logits.amax(1)[places]).cpu().numpy())
+        if pack.new_tokens:
+            self._decode(pack, *self._reader.open(pack))
+            return
+        for column, values in zip((LOGLIKELIHOOD, MISSES), self._reader.score(pack), strict=True):
+            np.add.at(self.results.table[:, column], pack.slots, values)
 
     def _decode(self, pack: Pack, branches: Branches, tree: Tree) -> None:
         is_chat = self._chat_prompts if pack.task == PROMPTS else self._suite.tasks[pack.task].chat_template
         ends = self._tokenizer.turn_end_ids if is_chat else [self._tokenizer.end_id]
         self._stop_ids = [*ends, *self._predictor.stop_ids]
         tips = dict(zip(pack.slots.tolist(), pack.nodes.tolist(), strict=True))
-        before = {slot: (self._trunk + [tree.tokens[n] for n in tree.path(node)])[-8:] for slot, node in tips.items()}
+        before = {
+            slot: (pack.trunk[-8:].tolist() + [tree.tokens[n] for n in tree.path(node)])[-8:]
+            for slot, node in tips.items()
+        }
         if pack.task == PROMPTS:
             written: dict[int, list[int]] = {slot: [] for slot in tips}
 

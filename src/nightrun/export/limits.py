@@ -31,4 +31,4 @@ def context_length(source: Source, wanted: int | None) -> int:
         return predictor.max_length or _SHORTEST_CONTEXT
     if wanted is not None and not 1 <= wanted <= _LONGEST_CONTEXT:
         raise InputError(f"--context is {wanted:,}. Give 1 to {_LONGEST_CONTEXT:,} tokens.")
-    return wanted or predictor.window or max(_SHORTEST_CONTEXT, 2 * module.spec.seq_len)
+    return wanted or module.spec.declared_length()

@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from nightrun.errors import InputError, NightrunError
+
+if TYPE_CHECKING:  # the supervisor checks settings too
+    from torch import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -91,9 +93,9 @@ class Sampler:
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self._penalised = np.array(list(self._seen), np.intp)
 
-    def choose(self, logits: Tensor | Floats) -> int:
+    def choose(self, logits: "Tensor | Floats") -> int:
         """Choose a token. As in transformers, the order is repetition penalty, temperature, top-k, top-p."""
-        scores = logits.float().numpy(force=True) if isinstance(logits, Tensor) else logits
+        scores = logits if isinstance(logits, np.ndarray) else logits.float().numpy(force=True)
         penalty = float(self._settings.repetition_penalty)
         if penalty != 1:
             scores, repeated = scores.copy(), scores[self._penalised]

@@ -1,5 +1,6 @@
 """Prepares a language model's job: it pins the starting model and tokenizes the data, then settles the config."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from nightrun.engine.earlier_choices import defaulted_keys, earlier_cpu_precisio
 from nightrun.engine.job import Changes, Job
 from nightrun.engine.placement import allocation_for, with_memory_requests
 from nightrun.errors import InputError
+from nightrun.evals.harness.live import Preparation
 from nightrun.evals.live_suite import check_chat_template, prepare_suite, read_requests
 from nightrun.evals.suite import Request
 from nightrun.lm.defaults import Facts, batch_size_for, settle, usual_length, way_to_shrink
@@ -55,6 +57,7 @@ class LanguageModelJob(Job):
     tokenizer: Tokenizer
     by_epochs: frozenset[str] = frozenset()  # the sources whose weights stand for epochs
     tasks: Sequence[Request] = ()
+    harness: Preparation | None = None
     start: StartingModel | None = None
 
     @property
@@ -128,10 +131,12 @@ class LanguageModelJob(Job):
         self.tokenizer.save(run.tokenizer)
         if self.start:
             self.start.install(run)
-        if self.tasks or self.config.eval.prompts:
+        if self.config.eval.tasks or self.config.eval.prompts:
             info, record = self.start.info if self.start else None, run.read_record()
             start_ids = record.start_of_prompts(self.tokenizer.start_ids, info.start_ids if info else [])
-            prepare_suite(run.suite, self.config, self.tasks, self.tokenizer.with_start_ids(start_ids), info)
+            tokenizer, generation = self.tokenizer.with_start_ids(start_ids), run.base / "generation_config.json"
+            generation_config = json.loads(generation.read_bytes()) if generation.exists() else None
+            prepare_suite(run.suite, self.config, self.tasks, tokenizer, info, self.harness, generation_config)
 
 
 def prepare_language_model_job(
@@ -153,7 +158,10 @@ def prepare_language_model_job(
         )
     config = with_earlier_choices(given, record)
     _check_run_dir_is_no_source(config)
-    tasks = read_requests(config.eval)
+    tasks, harness = read_requests(config.eval), Preparation(config.eval)
+    # A run that goes on has its rows in its suite. Otherwise a wrong name should show before the data is tokenised.
+    if harness.requests and (record is None or Config.model_validate(record.config).eval.tasks != config.eval.tasks):
+        harness.fetch()
 
     start = start or starting_model_of(config, record, relatives)
     tokenizer = tokenizer_for(config, start, record, relatives)
@@ -203,6 +211,7 @@ def prepare_language_model_job(
         tokenizer=run_tokenizer,
         by_epochs=frozenset(name for name, source in data.sources.items() if source.epochs),
         tasks=tasks,
+        harness=harness,
         start=start,
     )
 

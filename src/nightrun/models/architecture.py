@@ -67,6 +67,10 @@ class Spec(ABC):
         """Returns the longest context in which the model predicts well, or None if any length works."""
         return None
 
+    def declared_length(self) -> int:
+        """Returns the longest text that other tools are told of. They need one even if any length works."""
+        return self.max_length or self.window() or max(8192, 2 * self.seq_len)
+
     def trained_at(self, seq_len: int) -> Self:
         """Returns the spec after further training at this length."""
         return replace(self, seq_len=seq_len)

@@ -122,10 +122,10 @@ def _sizes_of(job: LanguageModelJob) -> DataSizes:
     used = {name for name, source in config.data.sources.items() if source.weight}
     used |= {name for phase in config.data.phases for name, weight in phase.weights.items() if weight}
     most = max(1, config.eval.validation_tokens // config.sample_length)
-    if job.tasks or config.eval.prompts:
+    if config.eval.tasks or config.eval.prompts:
         with TemporaryDirectory() as folder:
             suite = Path(folder) / "suite.npz"
-            prepare_suite(suite, config, job.tasks, job.tokenizer, job.start.info if job.start else None)
+            prepare_suite(suite, config, job.tasks, job.tokenizer, job.start.info if job.start else None, job.harness)
             tasks = read_cost(suite)
     validation = sum(min(most, split.validation) for split in splits.values())
     if apart := job.corpus.validation:

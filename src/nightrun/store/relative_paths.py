@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from nightrun.config.evaluation import HARNESS_PREFIX, harness_path, is_harness_task
 from nightrun.storage import is_url
 
 Content = dict[str, Any]
@@ -38,6 +39,7 @@ class RelativePath:
     text: str
     holder: Any  # the mapping or list in the config that has the path at `index`
     index: str | int
+    prefix: str = ""  # what the config has before the path
 
     def is_in(self, folder: Path) -> bool:
         """Whether the path names something that exists under `folder`."""
@@ -50,18 +52,22 @@ class RelativePath:
     def anchor(self, folder: Path) -> None:
         """Make the path absolute in the config. A `name` that does not exist under `folder` is left as it is."""
         if self.kind != "name" or self.is_in(folder):
-            self.holder[self.index] = os.path.join(folder, self.text)
+            self.holder[self.index] = self.prefix + os.path.join(folder, self.text)
 
 
 def relative_paths(content: Content) -> list[RelativePath]:
     """List the relative paths in `content`, which is the dump of a valid config."""
-    return [
-        RelativePath(".".join(key), kind, text, holder, index)
-        for pattern, kind in _KEYS.items()
-        for key, holder, index in _matches(content, pattern.split("."), ())
-        if isinstance(text := holder[index], str) and not (text.startswith(("/", "~")) or is_url(text))
-        if (pattern, text) != ("data.tokenizer", "bytes") and (pattern != "task.name" or ".py:" in text)
-    ]
+    found = []
+    for pattern, kind in _KEYS.items():
+        for key, holder, index in _matches(content, pattern.split("."), ()):
+            text, prefix = holder[index], ""
+            if pattern == "eval.tasks.*.path" and is_harness_task(text):
+                text, prefix = harness_path(text), HARNESS_PREFIX
+            if not isinstance(text, str) or text.startswith(("/", "~")) or is_url(text):
+                continue
+            if (pattern, text) != ("data.tokenizer", "bytes") and (pattern != "task.name" or ".py:" in text):
+                found.append(RelativePath(".".join(key), kind, text, holder, index, prefix))
+    return found
 
 
 def _matches(holder: Any, pattern: list[str], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:

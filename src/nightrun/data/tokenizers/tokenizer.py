@@ -156,7 +156,7 @@ class Tokenizer(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         # Templates under names go into the settings alone, where every release of transformers finds them.
         texts = (
-            json.dumps(self._saved_settings(), indent=1) + "\n",
+            json.dumps(self.saved_settings(), indent=1) + "\n",
             None if self.tool_template else self.chat_template,
             json.dumps(self.spec | {"post_processor": self._start_processor()}, ensure_ascii=False) + "\n",
         )
@@ -166,7 +166,8 @@ class Tokenizer(ABC):
             elif not path.exists() or path.read_bytes() != text.encode():
                 write_atomically(path, text)
 
-    def _saved_settings(self) -> dict[str, Any]:
+    def saved_settings(self) -> dict[str, Any]:
+        """Return the content of the tokenizer_config.json that `save` writes."""
         settings: dict[str, Any] = {**_FIXED_SETTINGS, "eos_token": self.end_token, "pad_token": self.end_token}
         # Unless these are null, a model's tokenizer class adds its own to the vocabulary.
         settings |= {"bos_token": None, "unk_token": None}

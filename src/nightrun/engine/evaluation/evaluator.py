@@ -40,7 +40,7 @@ class EvaluationSuite(Protocol):
     def score(self, model: Any, rank: int, ranks: int, leader: int, pause: Callable[[], None]) -> Table:
         """Do this rank's share, and call `pause` often. One rank writes each cell of the table; the rest leave 0."""
 
-    def results(self, table: Table) -> tuple[dict[str, Any], tuple[tuple[str, str], ...]]:
+    def results(self, table: Table, pause: Callable[[], None]) -> tuple[dict[str, Any], tuple[tuple[str, str], ...]]:
         """On the leader, return the scores from the sum of all ranks' tables, and each prompt with its answer."""
 
 
@@ -93,7 +93,7 @@ class Evaluator:
         began, group, failed = time.monotonic(), passes.group, False
         leads, validation = group.rank == evaluated.leader, Validation(passes.feed, evaluated.step, validation_samples)
         if validation_samples and validation.batches:
-            mine = self._on_every_rank(passes, evaluated, partial(self._validate, passes, evaluated, validation))
+            mine = self._with_model(passes, evaluated, partial(self._validate, passes, evaluated, validation))
             failed = mine is None
             if mine is not None:
                 self.latest = validation.report(evaluated.signature, evaluated.lineage, passes.share(mine))
@@ -102,12 +102,15 @@ class Evaluator:
         scores: dict[str, Any] = {}
         answers: tuple[tuple[str, str], ...] = ()
         if self._suite:
-            table = self._on_every_rank(passes, evaluated, partial(_score, self._suite, passes, evaluated))
-            failed |= table is None
+            table = self._with_model(passes, evaluated, partial(_score, self._suite, passes, evaluated))
             if table is not None and table.size:
                 table = group.sum(torch.from_numpy(table.view(np.int64))).numpy().view(np.float64)
-            if leads and table is not None:
-                scores, answers = self._suite.results(table)
+            marked = None
+            if table is not None:
+                work = partial(self._suite.results, table, partial(_pause, passes)) if leads else lambda: ({}, ())
+                marked = self._on_every_rank(passes, evaluated.step, work)
+            failed |= marked is None
+            scores, answers = marked or ({}, ())
         seconds = self.spending.last = time.monotonic() - began
         self.spending.evaluating += seconds
         if leads:
@@ -115,14 +118,20 @@ class Evaluator:
                 Evaluated(*evaluated.signature, evaluated.step, evaluated.lineage, seconds, scores, answers, failed)
             )
 
-    def _on_every_rank(self, passes: Passes, evaluated: EvaluatedModel, work: Callable[[], T]) -> T | None:
+    def _with_model(self, passes: Passes, evaluated: EvaluatedModel, work: Callable[[], T]) -> T | None:
+        def with_model() -> T:
+            with evaluating(evaluated.model), evaluated.collective_passes():
+                _pause(passes)
+                passes.injector.inject("eval", evaluated.step, passes.group, ())
+                return work()
+
+        return self._on_every_rank(passes, evaluated.step, with_model)
+
+    def _on_every_rank(self, passes: Passes, step: int, work: Callable[[], T]) -> T | None:
         """Return this rank's result, or None if any rank failed."""
         control, group, result, outcome = passes.control, passes.group, None, _DONE
         try:
-            with evaluating(evaluated.model), evaluated.collective_passes():
-                _pause(passes)
-                passes.injector.inject("eval", evaluated.step, group, ())
-                result = work()
+            result = work()
         except StopWanted:
             outcome = _STOPPED
         except (Superseded, GroupError):
@@ -130,7 +139,7 @@ class Evaluator:
         except Exception as error:
             traceback.print_exc()
             outcome = _FAILED
-            control.send(EvalFailed(control.placement.name, evaluated.step, describe_error(error)))
+            control.send(EvalFailed(control.placement.name, step, describe_error(error)))
         finally:
             if group.device.type == "cuda":  # or the next step might run out of memory, and so change its bits
                 torch.cuda.empty_cache()

@@ -58,7 +58,7 @@ def write_samples(runner: Runner, rows: Sequence[Row], options: Options, most_to
             temperature=options.code.chosen_temperature,
             top_p=_TOP_P,
             stop=None if chat else STOP_STRINGS,
-            seed=xxhash.xxh3_64_intdigest(f"{options.seed} {number} {sample}".encode()) >> 1,
+            seed=xxhash.xxh3_64_intdigest(f"{options.seed or 0} {number} {sample}".encode()) >> 1,
         )
         return GeneratedSequence(tokenizer, fitted[number].tolist(), settings, end_ids, joins=not chat)
 

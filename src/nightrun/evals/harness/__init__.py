@@ -1,0 +1,1 @@
+"""Tasks of lm-evaluation-harness. The harness words the requests and marks the responses; nightrun answers them."""

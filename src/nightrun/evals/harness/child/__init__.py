@@ -1,0 +1,1 @@
+"""The process that runs the harness. Nothing else imports the harness, which seeds global generators and prints."""
