@@ -310,15 +310,24 @@ def _program_row(fields: dict[str, Any], labelled: bool) -> Row:
         raise BadRecord(
             f"`entry_point` is {reprlib.repr(name)}. Make it the name of the function that `prompt` begins."
         )
-    # Tests that cannot run would fail every sample, and the score would look like the model's.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(tests).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise BadRecord(f"`test` is not valid Python ({error}). Correct it.") from None
-    if not any(isinstance(each, ast.FunctionDef) and each.name == "check" for each in statements):
+    # A prompt or tests that cannot run would fail every sample, and the score would look like the model's.
+    if solution:
+        _statements("prompt", [prompt, prompt + solution, f"{prompt.rstrip()} pass"])
+    if not any(isinstance(each, ast.FunctionDef) and each.name == "check" for each in _statements("test", [tests])):
         raise BadRecord("`test` has no `def check(candidate):`. Put its assertions in that function.")
     return row
+
+
+def _statements(name: str, sources: Sequence[str]) -> list[ast.stmt]:
+    """Parse the first of the sources that is Python."""
+    problems = []
+    for source in sources:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.parse(source, name).body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            problems.append(error)
+    raise BadRecord(f"`{name}` is not valid Python: {problems[0]}. Correct it.")
 
 
 def _what_is_missing(fields: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nightrun.data.eval_tasks import Task, read_tasks
+from nightrun.data.eval_tasks import Task
 from nightrun.evals.kinds import Json, Options, Scored
 from nightrun.evals.metrics import WRITTEN_CUT, WRITTEN_RIGHT, loglikelihoods, task_scores
 from nightrun.evals.prompts import check_shots
@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 class InContextTasks:
     requests: Sequence[Request]
     seed: int = 0
-
-    @classmethod
-    def read(cls, paths: Sequence[str], options: Options) -> "InContextTasks":
-        return cls.of(read_tasks(paths, encoding=options.encoding), options)
 
     @classmethod
     def of(cls, tasks: Sequence[Task], options: Options) -> "InContextTasks":

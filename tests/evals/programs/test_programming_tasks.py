@@ -175,6 +175,7 @@ def test_humanevals_own_solutions_all_pass(reference_data, bubblewrap, way):
         ({"entry_point": "double); (1"}, "the name of the function"),
         ({"test": "def check(:"}, "not valid Python"),
         ({"test": "assert double(3) == 6"}, "no `def check"),
+        ({"prompt": DOUBLE["prompt"].replace(" ", "\u00a0")}, "`prompt` is not valid Python"),
         ({"test": None}, "`test` is null"),
     ],
 )

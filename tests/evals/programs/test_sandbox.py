@@ -149,7 +149,7 @@ def test_time_is_counted_running_or_asleep_and_in_every_process():
 @pytest.mark.slow
 def test_waiting_for_a_core_is_not_counted():
     brief, cores = Sandbox(Limits(seconds=1)), os.sched_getaffinity(0)
-    # It gives way to its rival until twice its limit has gone by.
+    # It shares one core with three rivals, until twice its limit has gone by.
     patient = "import os, time\nos.nice(19)\nend = time.monotonic() + 2\nwhile time.monotonic() < end: pass"
     os.sched_setaffinity(0, {min(cores)})
     try:

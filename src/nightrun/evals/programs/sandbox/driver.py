@@ -16,7 +16,11 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A verdict must be the same each time and on each machine. Some of HumanEval's tests draw random inputs.
     random.seed(0)
-    os.cpu_count = lambda: 2
+    vars(os).update(cpu_count=lambda: 2, process_cpu_count=lambda: 2)
+    if sys.version_info >= (3, 14):  # whose own way of starting a pool needs a socket
+        import multiprocessing
+
+        multiprocessing.set_start_method("fork")
     # It is not `__main__`, so a program's own demonstration does not run.
     module = sys.modules["program"] = ModuleType("program")
     write(report, b"started\n")

@@ -24,6 +24,12 @@ Parts = Sequence[tuple[str, str]]  # the name and the source of each part of a p
 
 _HERE = Path(__file__).parent
 _TRIES = 3
+_TRIAL = """
+import importlib.util, math, tempfile
+tempfile.TemporaryFile().write(b"1")
+if importlib.util.find_spec("numpy"):
+    import numpy
+"""
 _ENVIRONMENT = {
     "PATH": "/python/bin:/usr/bin:/bin",
     "HOME": "/tmp",
@@ -66,15 +72,19 @@ class Sandbox:
     """Runs programs within limits, each in a new sandbox. Making one tries it out. Threads may share it."""
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, machine = limits, platform.machine()
+        machine = platform.machine()
         if sys.platform != "linux" or machine not in MACHINES:
             raise SandboxError(f"this is {sys.platform} on {machine}", "Evaluate on Linux, on x86-64 or 64-bit Arm.")
         if not (bubblewrap := shutil.which("bwrap")):
             raise SandboxError("bubblewrap's `bwrap` is not on the PATH", f"Install it with {_INSTALL}.")
         self._command = _command(os.path.abspath(bubblewrap), limits)
-        self._settings = {"limits": asdict(limits), "seccomp": filter_for(machine).hex()}
-        if (result := self.run([("trial", "import math, tempfile; tempfile.TemporaryFile().write(b'1')")])) != PASSED:
-            raise SandboxError(f"a trial program ended with {result}", "Raise the limits, or use another Python.")
+        self._seccomp = filter_for(machine).hex()
+        # A Python that is broken in the sandbox would fail right programs. The user's limits may be too low for numpy.
+        self.limits = Limits()
+        if (result := self.run([("trial", _TRIAL)])) != PASSED:
+            raise SandboxError(f"a trial of Python and numpy in it ended with `{result}`", "Use another Python.")
+        self.limits = limits
+        self.run([])
 
     def run(self, parts: Parts, pause: Callable[[], None] = lambda: None) -> str:
         """Return `PASSED` if every part ran to its end, or else why not. `pause` may raise to end the program."""
@@ -99,7 +109,7 @@ class Sandbox:
         return "crashed" if ending["status"] < 0 else "exited early"
 
     def _run_once(self, job: bytes, pause: Callable[[], None]) -> dict[str, Any]:
-        settings = json.dumps(self._settings | {"parent": os.getpid()})
+        settings = json.dumps({"limits": asdict(self.limits), "seccomp": self._seccomp, "parent": os.getpid()})
         command = [sys.executable, "-I", "-S", str(_HERE / "warden.py"), settings, *self._command]
         try:
             # In a session of its own, with pipes for its only descriptors, nothing below it has the user's terminal.

@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +44,31 @@ def arguments() -> Iterator[str]:
     for module in library.glob("lib-dynload/*.so"):
         with suppress(OSError):
             ctypes.CDLL(str(module))  # which loads the shared libraries that it needs
-    shown = [Path(folder).resolve() for folder in (*_SYSTEM, library, *packages)]
+    shown = [folder.resolve() for folder in (*map(Path, _SYSTEM), library, *packages)]
+    own: dict[str, Path] = {}
     for file in _loaded_libraries():
         if file.name.startswith("ld-") and not any(map(file.is_relative_to, _SYSTEM)):
             yield from ("--ro-bind", str(file), str(file))  # the loader, whose path is written in the executable
         elif not any(map(file.parent.resolve().is_relative_to, shown)) or _is_link_out(file, shown):
-            yield from ("--ro-bind", str(file), f"/python/lib/{file.name}")
+            own |= dict.fromkeys(_names_of(file), file.resolve())
+    bound: dict[Path, str] = {}
+    for name, file in sorted(own.items()):
+        first = bound.setdefault(file, name)
+        yield from ("--ro-bind", str(file)) if name == first else ("--symlink", first)
+        yield f"/python/lib/{name}"
     yield from ("--setenv", "PYTHONHOME", "/python", "--setenv", "PYTHONPATH", "/python/packages")
     yield from ("--setenv", "LD_LIBRARY_PATH", "/python/lib")
+
+
+def _names_of(library: Path) -> list[str]:
+    """Return every name of a library in its folder. conda's OpenBLAS is asked for by three, and loaded once."""
+    file = library.resolve()
+    return [library.name, *(name for name, target in _links_in(library.parent.resolve()).items() if target == file)]
+
+
+@cache
+def _links_in(folder: Path) -> dict[str, Path]:
+    return {each.name: each.resolve() for each in folder.glob("*.so*") if each.is_symlink()}
 
 
 def _is_link_out(file: Path, shown: list[Path]) -> bool:
