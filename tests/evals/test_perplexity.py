@@ -43,6 +43,11 @@ def scored(model, path, workers=1, source=None, **options):
     return scoring.score_text(Runner(model, Hardware("cpu", workers, "fp32")), text, Options(**options))
 
 
+def prepare(source, out):
+    arguments = ["data", "prepare", str(source), "--out", str(out), "--shard-tokens", "256", "--cores", "1"]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+
+
 @pytest.fixture
 def documents(tmp_path):
     return write_rows(tmp_path / "documents.jsonl", [{"text": text} for text in DOCUMENTS])
@@ -111,8 +116,7 @@ def test_the_same_text_has_the_same_figures_in_every_format(tmp_path, documents,
     (tmp_path / "packed.jsonl.gz").write_bytes(gzip.compress(documents.read_bytes()))
     stream = [token for text in DOCUMENTS for token in (*text.encode(), BYTES.end_id)]
     write_mds(tmp_path / "mds", [[stream[:100], stream[100:300]], [stream[300:]]])
-    prepare = ["data", "prepare", str(documents), "--out", str(tmp_path / "shards"), "--shard-tokens", "256"]
-    assert CliRunner().invoke(app, [*prepare, "--cores", "1"]).exit_code == 0
+    prepare(documents, tmp_path / "shards")
     monkeypatch.setattr(passages, "_BLOCK_TOKENS", 37)
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 64)
     monkeypatch.setattr(pieces, "LEAD_CHARACTERS", 8)
@@ -152,8 +156,18 @@ def test_chat_records_are_scored_on_their_answers_and_the_ends_of_those(tmp_path
         logits = model(torch.tensor([tokenizer.chat_prompt(messages[:turn]) + answer[:-1]]))[0, -len(answer) :]
         nats += torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum").item()
     assert (found["form"], found["tokens"], found["bytes"]) == ("chat", 17, 15)
-    assert found["loss"] == pytest.approx(nats / 17, rel=1e-5) and "1 conversation with no answer" in found["notes"][0]
+    assert found["loss"] == pytest.approx(nats / 17, rel=1e-5) and "1 record with no answer" in found["notes"][0]
     assert scored(Source("model", DecoderPredictor(model), tokenizer), path, window=4)["tokens"] == 17
+
+
+def test_a_preference_pair_is_scored_on_its_chosen_answer_raw_or_prepared(tmp_path):
+    model, rows = random_model(), [{"prompt": "Who?", "chosen": text, "rejected": "No."} for text in DOCUMENTS[1:3]]
+    pairs = write_rows(tmp_path / "pairs.jsonl", rows)
+    chats = write_rows(tmp_path / "chats.jsonl", [{"prompt": row["prompt"], "response": row["chosen"]} for row in rows])
+    prepare(pairs, tmp_path / "shards")
+    found = scored(model, pairs)
+    assert found == scored(model, tmp_path / "shards") and found["form"] == "pairs"
+    assert found | {"form": "chat", "notes": []} == scored(model, chats)
 
 
 def test_a_model_of_your_own_gives_the_same_figures(documents):

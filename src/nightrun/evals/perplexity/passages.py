@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nightrun.config.data import DataConfig, SourceConfig
 from nightrun.data.cache.files import cache_folder
 from nightrun.data.chat.marks import LAST, TRAINED, bare
-from nightrun.data.corpus import PreparedSource
+from nightrun.data.corpus import PreparedSource, Reading
 from nightrun.data.prepare.pieces import encode_pieces, pieces_of
 from nightrun.data.prepare.report import BadRecords
 from nightrun.data.readers.documents import Document
@@ -48,7 +48,7 @@ class TextSource:
             self._stored = find_stored(self.name, source.field, None, source.form)
             self._raw = None if self._stored else RawSource(None, source, cache_folder(None), held_out=True)
         self.files = self._raw.locations if self._raw else []
-        self.is_chat = False
+        self.reading: Reading = self._raw.reading if self._raw else "text"
         self.share_read = 0.0
         self._skipped = BadRecords()
         self._first_tokenizer: Tokenizer | None = None
@@ -69,16 +69,19 @@ class TextSource:
         if skipped.count:
             notes.append(f"has {plural(skipped.count, 'bad record')}, left out. The first: {skipped.first[0]}")
         if raw and raw.unanswered.count:
-            notes.append(f"has {plural(raw.unanswered.count, 'conversation')} with no answer to score.")
+            lack = "no preference" if self.reading == "pairs" else "no answer"
+            notes.append(f"has {plural(raw.unanswered.count, 'record')} with {lack}, left out.")
+        if self.reading == "pairs":
+            notes.append("holds preference pairs, of which the chosen answers are scored.")
         return notes
 
     def _of_raw(self, raw: RawSource, tokenizer: Tokenizer) -> Iterator[Passage]:
-        raw.unanswered, self.is_chat = BadRecords(), raw.reading != "text"
+        raw.unanswered = BadRecords()
         skip = (lambda message: self._skipped.add(1, [message])) if self._source.skip_bad_records else None
-        if self.is_chat:
-            passages = map(_Bytes(tokenizer).of_example, raw.examples(tokenizer, skip))
-        else:
+        if self.reading == "text":
             passages = _of_documents(raw.documents(skip), tokenizer)
+        else:
+            passages = self._of_examples(raw.examples(tokenizer, skip), tokenizer)
         for passage in passages:
             self.share_read = raw.bytes_done / max(1, raw.bytes_total)
             yield passage
@@ -90,9 +93,13 @@ class TextSource:
         config = DataConfig(sources={"text": self._source}, tokenizer="the model's")
         prepared = open_stored("text", self._source, config, tokenizer)
         assert prepared is not None
-        self.is_chat, sizes = prepared.is_chat, _Bytes(tokenizer)
+        self.reading = "pairs" if prepared.is_paired else "chat" if prepared.is_chat else "text"
         parts = self._parts(prepared, ShardReader(config))
-        yield from map(sizes.of_example, _joined(parts)) if self.is_chat else _of_tokens(parts, tokenizer, sizes)
+        return self._of_examples(_joined(parts), tokenizer) if prepared.is_chat else _of_tokens(parts, tokenizer)
+
+    def _of_examples(self, examples: Iterator[Ids], tokenizer: Tokenizer) -> Iterator[Passage]:
+        """Of a preference pair, only the chosen answer is scored."""
+        return map(_Bytes(tokenizer).of_example, islice(examples, 0, None, 2 if self.reading == "pairs" else 1))
 
     def _parts(self, prepared: PreparedSource, reader: ShardReader) -> Iterator[tuple[Ids, bool]]:
         """Yield the parts of each document, without its end token, and whether each is the last."""
@@ -145,8 +152,8 @@ def _of_documents(documents: Iterator[Document], tokenizer: Tokenizer) -> Iterat
             yield _plain(opening[:0] if piece.lead else opening, own, len(piece.text.encode()), piece.ends_document)
 
 
-def _of_tokens(parts: Iterator[tuple[Ids, bool]], tokenizer: Tokenizer, sizes: "_Bytes") -> Iterator[Passage]:
-    opening, start = _opening(tokenizer), tokenizer.start_ids
+def _of_tokens(parts: Iterator[tuple[Ids, bool]], tokenizer: Tokenizer) -> Iterator[Passage]:
+    opening, start, sizes = _opening(tokenizer), tokenizer.start_ids, _Bytes(tokenizer)
     lead: Ids | None = None  # the end of the part before, within a document
     for ids, is_last in parts:
         if lead is not None:

@@ -52,7 +52,7 @@ def score_text(runner: Runner, source: TextSource, options: Options) -> Json:
         raise InputError(f"--text {source.name}: it holds no text to score. Name a file that does.")
     nats = -math.fsum(sums) if all(map(math.isfinite, sums)) else math.nan
     return {
-        "form": "chat" if source.is_chat else "text",
+        "form": source.reading,
         "documents": counts.documents,
         "tokens": tokens,
         "bytes": counts.bytes,
