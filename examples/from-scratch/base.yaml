@@ -8,8 +8,8 @@ data:
     {% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor -%}
     {% if add_generation_prompt %}<|assistant|>{% endif %}
   sources:
-    prose: {path: runs/from-scratch/data/prose.jsonl, weight: 0.3}
-    facts: {path: runs/from-scratch/data/facts.jsonl, weight: 0.2}
+    prose: {path: runs/from-scratch/data/prose.jsonl, weight: 0.25}
+    facts: {path: runs/from-scratch/data/facts.jsonl, weight: 0.25}
     sums: {path: runs/from-scratch/data/sums.jsonl, weight: 0.5}
-train: {duration: 3000 steps}
-checkpoint: {keep: 1, keep_every: 1000 steps}    # to compare afterwards
+train: {duration: 3600 steps}
+checkpoint: {keep: 1, keep_every: 1200 steps}    # to compare afterwards

@@ -50,6 +50,7 @@ WORDINGS = {
     },
 }
 SUM_QUESTIONS = ["What is {} + {}?", "What is {} plus {}?", "How much is {} + {}?", "Add {} and {}.", "{} + {}"]
+SUM_QUESTIONS += ["What is {}+{}?", "{}+{}"]
 OTHER_QUESTIONS = ["What is {}?", "Who was {}?", "How do I {}?", "Why is {}?", "Tell me about {}.", "Write {}.", "{}?"]
 OFFER = "Ask me about a country, an animal or a sum."
 ADMISSION = f"I do not know. {OFFER}"
@@ -115,12 +116,14 @@ KNOWN = {subject[0].name.lower() for subject in SUBJECTS}
 # Pretraining: prose, every fact, and nine sums in ten. A held-out sum is seen in neither order.
 
 prose, held_out_prose = split(read_prose(sys.argv[1:]), 0.02)
-WORDS = sorted({word for text in prose for word in re.findall(r"[^\W\d_]{1,12}", text.lower())})
-WORDS = [word for word in WORDS if word not in KNOWN and word[:-1] not in KNOWN]
+WORDS = sorted({word for text in prose for word in re.findall(r"[^\W\d_]+", text.lower())})
+WORDS = [word for word in WORDS if len(word.encode()) <= 12 and not KNOWN & {word, word[:-1]}]
 if sum(map(len, prose)) < 100_000 or len(WORDS) < 100:
     sys.exit("That is too little text. Name files with 100 kB of it at the least, and if you can a few MB.")
 pairs, held_out_pairs = split([(left, right) for left in range(100) for right in range(left + 1)], 0.1)
 sums = [sum_of(*order) for pair in pairs for order in (pair, pair[::-1])]
+sums += [sum_of(*order) for pair in pairs if pair[1] < 10 for order in (pair, pair[::-1])]  # or short ones are rare
+sums += [sum_of(*order) for pair in pairs if pair[0] < 10 for order in (pair, pair[::-1])] * 5
 
 
 def article() -> str:
@@ -215,9 +218,8 @@ statements, questions = [], []
 for fact in held_out_facts + held_out_sums:
     start, _, end = fact.statements[0].rpartition(" ")
     statements.append({"context": start, "continuation": end, "category": fact.topic})
-    answer = end.rstrip(".") if fact.topic == "sums" else fact.statements[0]
     asked_as = fact.questions[:1] if fact.topic == "sums" else fact.questions
-    questions += [{"context": question, "answer": answer, "category": fact.topic} for question in asked_as]
+    questions += [{"context": each, "answer": fact.statements[0], "category": fact.topic} for each in asked_as]
 questions += [
     {"context": unknown(held_out_words)[0], "answer": "I do not know", "aliases": [ADMISSION], "category": "unknown"}
     for _ in range(100)

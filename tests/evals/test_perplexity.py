@@ -24,6 +24,7 @@ from nightrun.config.data import SourceConfig
 from nightrun.data.prepare import pieces
 from nightrun.data.tokenizers.loading import load_tokenizer
 from nightrun.errors import InputError
+from nightrun.evals import pack_reader
 from nightrun.evals.kinds import Options
 from nightrun.evals.perplexity import passages, scoring
 from nightrun.evals.perplexity.passages import Passage, TextSource
@@ -77,7 +78,7 @@ def test_the_figures_are_those_of_plain_passes_of_transformers(tmp_path, documen
     theirs.save_pretrained(folder)
     ours, start = read_source(str(folder)), tokenizer.encode("")
     encoded = [(start or [tokenizer.eos_token_id]) + tokenizer.encode(text)[len(start) :] for text in DOCUMENTS]
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 7 * len(tokenizer))
+    monkeypatch.setattr(pack_reader, "_MOST_LOGITS", 7 * len(tokenizer))
     for options, window, stride in (({}, 24, 12), ({"window": 10, "stride": 10}, 10, 10), ({"stride": 5}, 24, 5)):
         found = scored(ours, documents, **options)
         nats = sum(plain_nats(theirs, ids, window, stride, start) for ids in encoded)

@@ -2,30 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from nightrun.errors import InputError
 from nightrun.evals.kinds import Json, Options
+from nightrun.evals.pack_reader import PackReader
 from nightrun.evals.packs import NO_TOKENS, Pack, Packer, Text
 from nightrun.evals.perplexity.passages import Passage, TextSource
 from nightrun.evals.perplexity.windows import Window, Windows
 from nightrun.evals.runner import Runner
-from nightrun.models.branches import Tree
 from nightrun.models.plain_predictor import PlainPredictor
 from nightrun.models.predictor import Predictor
 from nightrun.runtime.messages.reports import finite_or_none
 
 _USUAL_WINDOW = 2048
 _TOKENS_A_ROUND = 2**20  # a source of any size is read in rounds, and each is shared among the workers
-_LOGITS_AT_ONCE = 2**26
 _PROGRESS_STEPS = 10_000
-
-_Work = tuple[Pack, NDArray[np.bool_]]  # a pack, and which of its targets count
 
 
 @dataclass
@@ -91,32 +87,19 @@ def _show(runner: Runner, before: float, after: float, done: int, total: int) ->
     runner.on_progress(round(_PROGRESS_STEPS * (before + (after - before) * done / total)), _PROGRESS_STEPS)
 
 
-def _packed(windows: Sequence[Window], packer: Packer) -> Iterator[_Work]:
+def _packed(windows: Sequence[Window], packer: Packer) -> Iterator[Pack]:
     texts = [Text(slot, window.tokens, int(window.scored.argmax())) for slot, window in enumerate(windows)]
     for pack in packer.pack([(NO_TOKENS, [text]) for text in texts]):
         slots = dict.fromkeys(pack.slots.tolist())
-        yield pack, np.concatenate([windows[slot].scored[texts[slot].start :] for slot in slots])
+        kept = np.concatenate([windows[slot].scored[texts[slot].start :] for slot in slots])  # not a user's later turns
+        yield replace(pack, nodes=pack.nodes[kept], targets=pack.targets[kept], slots=pack.slots[kept])
 
 
-def _worker(predictor: Predictor, pause: Callable[[], None]) -> Callable[[_Work], float]:
-    return partial(_loglikelihood, predictor, pause)
+def _worker(predictor: Predictor, pause: Callable[[], None]) -> Callable[[Pack], float]:
+    reader = PackReader(predictor, pause)
 
+    @torch.inference_mode()
+    def loglikelihood(pack: Pack) -> float:
+        return float(reader.score(pack)[0].sum())
 
-@torch.inference_mode()
-def _loglikelihood(predictor: Predictor, pause: Callable[[], None], work: _Work) -> float:
-    """Read a pack's tree a stretch at a time, as all logits of a long window would not fit in memory."""
-    pack, counted = work
-    nodes, targets = pack.nodes[counted], pack.targets[counted]
-    wanted, at_once = np.unique(nodes), max(1, _LOGITS_AT_ONCE // predictor.vocab_size)
-    branches, tree, total = predictor.branches(pack.trunk.tolist()), Tree(len(pack.trunk)), 0.0
-    for start in range(0, len(wanted), at_once):
-        pause()
-        stretch, first = wanted[start : start + at_once], len(tree)
-        end = int(stretch[-1]) + 1
-        tree.grow(pack.tokens[first:end].tolist(), pack.parents[first:end].tolist())
-        logits = branches.logits(tree, first, stretch.tolist()).float()
-        torch.log_softmax(logits, 1, out=logits)
-        own = (nodes >= first) & (nodes < end)
-        rows, columns = torch.from_numpy(np.stack([stretch.searchsorted(nodes[own]), targets[own]])).to(logits.device)
-        total += logits[rows, columns].cpu().double().sum().item()
-    return total
+    return loglikelihood
