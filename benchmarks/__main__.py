@@ -14,10 +14,11 @@ from benchmarks.frame import option_parser
 from benchmarks.workload import write_text
 
 _MULTIPLE_CHOICE = ("copa.jsonl", "piqa.jsonl", "arc_easy.jsonl")
+_HARNESS_TASKS = ("arc_easy.jsonl", "arc_easy.jsonl:letters", "piqa.jsonl", "arc_easy.jsonl:drawn-letters")
 _SELF_CONTAINED = ("throughput", "save_stall", "recovery", "goodput", "guard_cost", "loader", "prepare", "decoding")
 NAMES = (*_SELF_CONTAINED, "dashboard", "sharded_memory", "slow_link", "quality", "long_attention", "forecasts")
 NAMES += ("frozen_weights",)
-NAMES += ("exact_sum", "architectures", "precision", "tuning", "evaluation", "live_eval", "mfu")
+NAMES += ("exact_sum", "architectures", "precision", "tuning", "evaluation", "harness_tasks", "live_eval", "mfu")
 
 
 class Lacking(Exception):
@@ -25,7 +26,7 @@ class Lacking(Exception):
 
 
 def arguments_of(name: str, options: argparse.Namespace) -> list[object]:
-    if name in ("evaluation", "live_eval") and not options.tasks:
+    if name in ("evaluation", "harness_tasks", "live_eval") and not options.tasks:
         raise Lacking("--tasks")
     match name:
         case "quality" | "long_attention" | "architectures" | "exact_sum" | "precision":
@@ -34,10 +35,12 @@ def arguments_of(name: str, options: argparse.Namespace) -> list[object]:
             return ["--text", options.text]
         case "live_eval":
             return sorted(options.tasks.glob("*.jsonl"))[:15]
+        case "evaluation" | "harness_tasks" if not find_spec("lm_eval"):
+            raise Lacking("lm-eval")
         case "evaluation":
-            if subprocess.run([options.harness_python, "-c", "import lm_eval"], capture_output=True).returncode:
-                raise Lacking("--harness-python, naming a Python that has lm-eval")
-            return [*(options.tasks / file for file in _MULTIPLE_CHOICE), "--harness-python", options.harness_python]
+            return [options.tasks / file for file in _MULTIPLE_CHOICE]
+        case "harness_tasks":
+            return [options.tasks / task for task in _HARNESS_TASKS]
         case "tuning" if not find_spec("trl"):
             raise Lacking("trl")
         case "mfu" if not torch.cuda.is_available():
@@ -59,11 +62,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME", help="the ones to run")
     parser.add_argument("--text", type=Path, help="tiny Shakespeare, for the docs' figures; or else Python's source")
     parser.add_argument("--tasks", type=Path, help=f"a folder of task files, with {', '.join(_MULTIPLE_CHOICE)}")
-    parser.add_argument("--harness-python", default=sys.executable, help="a Python that has lm-eval and accelerate")
     options = parser.parse_args()
-    for flag in ("text", "tasks", "harness_python"):
+    for flag in ("text", "tasks"):
         if (path := getattr(options, flag)) and not Path(path).exists():
-            parser.error(f"--{flag.replace('_', '-')}: there is no {path}")
+            parser.error(f"--{flag}: there is no {path}")
     with TemporaryDirectory(prefix="nightrun-benchmark-") as folder:
         options.text = options.text or write_text(Path(folder))
         outcomes = {name: outcome_of(name, options) for name in options.only}

@@ -35,7 +35,7 @@ def write_for_harness(task: Task, folder: Path) -> Path:
 
 def run_harness(options: argparse.Namespace, file: Path, shots: int, batch_size: int) -> dict[str, Any]:
     script = Path(__file__).with_name("harness_side.py")
-    command = [options.harness_python, "-P", script, options.model, str(shots), str(batch_size), file]
+    command = [sys.executable, "-P", script, options.model, str(shots), str(batch_size), file]
     done = subprocess.run(command, capture_output=True, text=True)
     check(done.returncode == 0, f"the harness failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])[file.stem]
@@ -81,7 +81,6 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
 if __name__ == "__main__":
     parser = option_parser(__doc__)
     parser.add_argument("tasks", nargs="+", help="multiple-choice task files")
-    parser.add_argument("--harness-python", default=sys.executable, help="one that has lm-eval and accelerate")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--rows", type=positive, default=200, help="the first rows of each task, at zero shots")
     parser.add_argument("--five-shot-rows", type=positive, default=40, help="and at five")

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness on the same task files. It runs in the Python that has the harness, and prints JSON."""
+"""lm-evaluation-harness on the same task files. It runs in a process of its own, and prints JSON."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 
 
 def task_config(file: Path) -> dict[str, object]:

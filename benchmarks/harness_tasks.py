@@ -1,7 +1,7 @@
 """`harness:` tasks beside the harness's own `hf` model: the same tasks, prompts and scores, on all cores.
 
-With the model and the data loaded, each side is timed from wording the prompts to the scores. For each task the harness
-gets the batch size that was fastest in a trial.
+With the model and the data loaded, each side is timed from wording the prompts to the scores. The harness runs each
+task at several batch sizes, and the fastest counts.
 """
 
 import argparse
@@ -19,8 +19,7 @@ from nightrun.models.loading.sources import read_source
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TQDM_DISABLE="1")
 
-_BATCH_SIZES = (1, 4, 16)
-_TRIAL_REQUESTS = 16
+_BATCH_SIZES = (1, 4, 8)
 _QUESTION = "{{query.strip()}}\n"
 _LISTED = _QUESTION + "{% for each in choices %}{{'ABCDE'[loop.index0]}}. {{each}}\n{% endfor %}Answer:"
 _LETTERS = {"doc_to_text": _LISTED, "doc_to_choice": "{{['A', 'B', 'C', 'D', 'E'][: choices | length]}}"}
@@ -58,12 +57,11 @@ def run_harness(model: Any, file: Path, shots: int, rows: int, batch_size: int) 
     return time.perf_counter() - began, output
 
 
-def compare(options: argparse.Namespace, model: Any, runner: Runner, file: Path, passes_a_row: int) -> list[str]:
+def compare(options: argparse.Namespace, model: Any, runner: Runner, file: Path) -> list[str]:
     shots, rows = options.shots, options.rows
-    sizes = options.batch_size or _BATCH_SIZES
-    trial = max(1, _TRIAL_REQUESTS // passes_a_row)
-    size = min(sizes, key=lambda size: run_harness(model, file, shots, trial, size)[0]) if sizes[1:] else sizes[0]
-    their_seconds, theirs = run_harness(model, file, shots, rows, size)
+    runs = {size: run_harness(model, file, shots, rows, size) for size in options.batch_size or _BATCH_SIZES}
+    size = min(runs, key=lambda size: runs[size][0])
+    their_seconds, theirs = runs[size]
     tasks = HarnessTaskSet([f"harness:{file}"], Options(shots=shots, limit=rows))
     began = time.perf_counter()
     ours = tasks.score(runner)
@@ -87,12 +85,11 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
     runner = Runner(read_source(options.model), Hardware.choose("cpu", None, "fp32"))
     model.model(model.tok_batch_encode(["Warm up."])[0])  # both sides read their weights from the disk when first used
     runner.predictor.logits(model.tok_batch_encode(["Warm up."])[0])
+    runner.predictor.branches([])  # which tries once whether the model takes trees
     table = [["task", "acc of both", "largest difference", "batch", "harness", "nightrun", "speed"]]
     for task in options.tasks:
         path, _, style = task.partition(":")
-        with open(path) as rows:
-            passes_a_row = 1 if "letters" in style else len(json.loads(rows.readline())["choices"])
-        table.append(compare(options, model, runner, write_task(Path(path), style or "choices", folder), passes_a_row))
+        table.append(compare(options, model, runner, write_task(Path(path), style or "choices", folder)))
     print(f"{options.model}; {options.rows} rows of each task at {options.shots} shots\n")
     print_table(table)
 
@@ -102,6 +99,6 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="+", help=f"multiple-choice JSONL files, as FILE or FILE:{'|'.join(STYLES)}")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--shots", type=int, default=5)
-    parser.add_argument("--rows", type=positive, default=24, help="the first rows of each task")
+    parser.add_argument("--rows", type=positive, default=16, help="the first rows of each task")
     parser.add_argument("--batch-size", type=positive, action="append", help="the harness's, to try; repeat for more")
     run_benchmark(measure, parser)

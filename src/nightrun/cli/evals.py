@@ -31,14 +31,14 @@ def evaluate(
     ],
     tasks: Annotated[
         list[str] | None,
-        typer.Argument(metavar="TASK", help="Task files, or folders, globs or URLs. A run here is one more model."),
+        typer.Argument(metavar="TASK", help="Files, folders, globs, URLs or harness:NAME. A run is one more model."),
     ] = None,
     text: Annotated[
         list[str] | None,
         typer.Option(metavar="PATH", help="Give the perplexity on this source, of any kind. Repeat for more."),
     ] = None,
     shots: Annotated[
-        int | None, typer.Option(min=0, max=1000, help="Solved examples before each question. Default: 0.")
+        int | None, typer.Option(min=0, max=1000, help="Solved examples. Default: 0, or a harness task's own number.")
     ] = None,
     chat_template: Annotated[
         bool, typer.Option("--chat-template", help="Ask as a user, in the model's chat template.")

@@ -55,6 +55,8 @@ def _notes(summaries: Sequence[Summary]) -> Iterator[str]:
                     f"{summary['model']} could not see the start of {plural(task['rows_cut'], 'row')} of {name}, "
                     "which is too long for it."
                 )
+            if task.get("sampled") and summary is summaries[0]:
+                yield on_one_line(f"{name} samples its answers, so another --seed, or the harness, gives other scores.")
             if task.get("answers_cut"):
                 yield on_one_line(
                     f"{summary['model']} reached the limit on length in {plural(task['answers_cut'], 'answer')} of "
