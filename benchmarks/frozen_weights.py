@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import bitsandbytes  # noqa: F401  # imported before any process is measured, as a worker's are
@@ -30,7 +29,7 @@ from nightrun.plan.planner import make_plan
 from nightrun.plan.request import Request
 from nightrun.store.run import RunDir
 
-_STEPS, _UNSETTLED = 6, 2
+_STEPS = 7  # of which the fastest counts, as a shared machine only ever slows one down
 
 
 def _status_bytes(key: str) -> int:
@@ -80,7 +79,7 @@ def _peft(options: argparse.Namespace, in_4_bits: bool) -> tuple[int, float, int
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - began)
-    return added, loading, _status_bytes("VmHWM"), median(seconds[_UNSETTLED:])
+    return added, loading, _status_bytes("VmHWM"), min(seconds)
 
 
 def _nightrun(options: argparse.Namespace, base: str, folder: Path) -> tuple[Path, int, float, float]:
@@ -96,7 +95,7 @@ def _nightrun(options: argparse.Namespace, base: str, folder: Path) -> tuple[Pat
         check(not job.logbook(), "the run was not quiet")
     lines = list(map(json.loads, (job.run_dir / "metrics.jsonl").read_text().splitlines()))
     forecast = _in_own_process(_forecast, folder / base / "config.yaml", folder / "cache")
-    return job.run_dir, lines[-1]["memory"], forecast, median(line["seconds"] for line in lines[_UNSETTLED:])
+    return job.run_dir, lines[-1]["memory"], forecast, min(line["seconds"] for line in lines)
 
 
 def _forecast(config: Path, cache: Path) -> float:

@@ -7,7 +7,7 @@ from nightrun.engine.footprint import CUDA_PROCESS_BYTES, MUON_SHARED_FROM, SUM_
 
 _PROCESS = {"cpu": 320e6, "cuda": CUDA_PROCESS_BYTES}
 _LOSS_ROWS = {"cpu": 256, "cuda": 4096}
-_LORA_LIBRARIES = 130e6  # what importing peft and transformers adds to a process on a CPU
+_LORA_LIBRARIES = 180e6  # what importing peft and transformers adds to a process on a CPU
 PACKED_BYTES = {"bf16": 2.0, "nf4": 0.5 + 4 / 64}  # for a frozen parameter of a block; 64 in NF4 share a scale
 
 

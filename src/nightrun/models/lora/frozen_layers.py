@@ -90,10 +90,11 @@ class _PackedLinear(_PackedLayer):
         return _product_dtype(device)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
+        packed, dtype = self.packed["weight"], _product_dtype(input.device)
+        # In bf16, evaluation must round where training does: DPO compares the two.
+        if dtype == torch.float32 and not torch.is_grad_enabled():
             return super().forward(input)
-        packed, operand = self.packed["weight"], input.to(_product_dtype(input.device))
-        output = _product(operand, self.weight_packed, packed.form, list(packed.packed_shape), True)
+        output = _product(input.to(dtype), self.weight_packed, packed.form, list(packed.packed_shape), True)
         if isinstance(self, Linear) and input.is_cpu and not torch.compiler.is_compiling():
             return output.float()  # as `project` does
         return output if self.bias is None else output + self.bias.to(output.dtype)
