@@ -65,7 +65,7 @@ def frozen_weights(network: nn.Module, base: str) -> list[FrozenWeight]:
     if base == "fp32":
         return []
     linears = {layer for name, layer in linear_layers(network).items() if ".lora_" not in name}
-    head, owners = _head_of(network), dict[Tensor, list[tuple[nn.Module, str]]]()
+    head, owners = _head_of(network), dict[nn.Parameter, list[tuple[nn.Module, str]]]()
     for layer in network.modules():
         for name, weight in layer.named_parameters(recurse=False):
             owners.setdefault(weight, []).append((layer, name))
