@@ -31,12 +31,16 @@ STYLES = {
 
 
 def write_task(rows: Path, style: str, folder: Path) -> Path:
+    lines = rows.read_text().splitlines()
+    files = {split: str(folder / f"{rows.stem}-{split}.jsonl") for split in ("test", "train")}
+    Path(files["test"]).write_text("\n".join(lines[: len(lines) // 2]))
+    Path(files["train"]).write_text("\n".join(lines[len(lines) // 2 :]))
     config = {
         "task": (name := f"{rows.stem}-{style}"),
         "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(rows.absolute())}, "cache_dir": str(folder / "cache")},
+        "dataset_kwargs": {"data_files": files, "cache_dir": str(folder / "cache")},
         "test_split": "test",
-        "fewshot_split": "test",
+        "fewshot_split": "train",
         "output_type": "multiple_choice",
         "doc_to_target": "gold",
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],

@@ -81,6 +81,7 @@ def prepare_suite(
     key = xxhash.xxh3_128_hexdigest(ascii(recipe).encode())
     with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(file) as stored:
         if stored["key"].tobytes().decode() == key and stored.zip.testzip() is None:
+            harness.close()
             return
     builder, most, new_tokens = SuiteBuilder(tokenizer, device), settings.rows, settings.prompt_tokens
     limit, reach = (base.max_length, base.reach) if base else (None, None)

@@ -107,8 +107,8 @@ class Evaluator:
                 table = group.sum(torch.from_numpy(table.view(np.int64))).numpy().view(np.float64)
             marked = None
             if table is not None:
-                work = partial(self._suite.results, table, partial(_pause, passes)) if leads else lambda: ({}, ())
-                marked = self._on_every_rank(passes, evaluated.step, work)
+                results = partial(self._suite.results, table, partial(_pause, passes))
+                marked = self._on_every_rank(passes, evaluated.step, lambda: results() if leads else (scores, answers))
             failed |= marked is None
             scores, answers = marked or ({}, ())
         seconds = self.spending.last = time.monotonic() - began

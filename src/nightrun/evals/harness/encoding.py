@@ -23,7 +23,7 @@ class Codec:
         self._backend: Any = tokenizers.Tokenizer.from_str(json.dumps(tokenizer.spec))
         self._start = np.array(tokenizer.start_ids, np.int32)
         self._start_token: str | None = tokenizer.saved_settings()["bos_token"]
-        self._prefix = self._backend.token_to_id(self._start_token) if self._start_token else tokenizer.end_id
+        self._prefix: int = self._backend.token_to_id(self._start_token) if self._start_token else tokenizer.end_id
         self.end_text = self.decode([tokenizer.end_id], special=True)
 
     def decode(self, ids: Sequence[int], *, special: bool) -> str:
@@ -31,7 +31,7 @@ class Codec:
 
     def bare(self, texts: Sequence[str]) -> list[Ints]:
         """Encode without the start token. A text that comes several times is encoded once."""
-        distinct, ids = list(dict.fromkeys(texts)), {}
+        distinct, ids = list(dict.fromkeys(texts)), dict[str, Ints]()
         for first in range(0, len(distinct), _TEXTS_AT_ONCE):
             part = distinct[first : first + _TEXTS_AT_ONCE]
             encodings = self._backend.encode_batch_fast([*map(well_formed, part)], add_special_tokens=False)

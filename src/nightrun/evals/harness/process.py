@@ -47,7 +47,7 @@ class HarnessProcess:
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env=os.environ | _ENVIRONMENT | {"TQDM_DISABLE": "1"} | (_DURING_A_RUN if during_a_run else {}),
+            env={**os.environ, **_ENVIRONMENT, "TQDM_DISABLE": "1", **(_DURING_A_RUN if during_a_run else {})},
         )
         self.close = weakref.finalize(self, _end, self._process, self._log, os.getpid())
 

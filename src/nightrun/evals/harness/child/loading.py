@@ -48,6 +48,7 @@ class _Making:
 
     @staticmethod
     def new(kind: Any, *_: Any, **__: Any) -> Any:
+        task: Any
         if _Making.first_docs is None:
             task = object.__new__(kind)
         else:
@@ -80,6 +81,8 @@ def load(names: list[str], index: Index, path: Path | None) -> tuple[dict[str, A
         except ImportError as error:
             raise InputError(f"The task needs a package that is missing: {_said(error)} Install it.") from error
         except Exception as error:
+            if "--model_args" in str(error):
+                raise InputError("The task builds its data with the model's tokenizer. Use `lm_eval`.") from error
             if not (isinstance(error, OSError) or type(error).__module__.startswith(("datasets", "http", "hugging"))):
                 raise
             missing.append(error)
