@@ -23,7 +23,8 @@ class Codec:
         self._backend: Any = tokenizers.Tokenizer.from_str(json.dumps(tokenizer.spec))
         self._start = np.array(tokenizer.start_ids, np.int32)
         self._start_token: str | None = tokenizer.saved_settings()["bos_token"]
-        self._prefix: int = self._backend.token_to_id(self._start_token) if self._start_token else tokenizer.end_id
+        start = self._backend.token_to_id(self._start_token) if self._start_token else None
+        self._prefix = tokenizer.end_id if start is None else int(start)
         self.end_text = self.decode([tokenizer.end_id], special=True)
 
     def decode(self, ids: Sequence[int], *, special: bool) -> str:
