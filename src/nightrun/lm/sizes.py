@@ -42,6 +42,8 @@ def count_footprint(
         with_two_moments = 0 if model.lora else min(trained, ends)
     saved = 4 * (2 * trained + with_two_moments)
     values = spec.block_activations() * (2 if model.uses_transformers else 1)
+    if model.uses_transformers and model.dropout and device == "cpu":  # where attention with dropout is not fused
+        values += 3 * model.n_heads * seq_len
     keeps_half = half and (device == "cuda" or model.uses_transformers)  # on a CPU ours round only for the products
     block = 2 * values + 4 * width if keeps_half else 4 * values  # for each token
     experts = max(0, parameters - spec.parameters()) * model.uses_transformers  # what a dense model would not have
