@@ -9,7 +9,9 @@ import json
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -31,22 +33,29 @@ _EXAMPLES, _MOST_CHARACTERS = 600, 2000  # so that each fits in a sample
 _GROUP = 4  # examples that take the place of a sample when TRL does not pack
 
 
-def write_examples(folder: Path) -> Path:
-    lines: list[str] = []
+def conversations(most_characters: int) -> Iterator[list[dict[str, str]]]:
     for source in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        for node in ast.parse(source.read_bytes()).body if len(lines) < _EXAMPLES else ():
+        for node in ast.parse(source.read_bytes()).body:
             if isinstance(node, ast.FunctionDef) and node.body[1:] and (description := ast.get_docstring(node)):
                 node.body = node.body[1:]
                 turns = {"user": f"Write `{node.name}` in Python. {description}", "assistant": ast.unparse(node)}
-                if sum(map(len, turns.values())) <= _MOST_CHARACTERS:
-                    lines.append(json.dumps({"messages": [{"role": key, "content": turns[key]} for key in turns]}))
+                if sum(map(len, turns.values())) <= most_characters:
+                    yield [{"role": key, "content": turns[key]} for key in turns]
+
+
+def download_model() -> str:
+    return snapshot_download(_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def write_examples(folder: Path) -> Path:
+    lines = [json.dumps({"messages": each}) for each in islice(conversations(_MOST_CHARACTERS), _EXAMPLES)]
     file = folder / "examples.jsonl"
     file.write_text("\n".join(lines) + "\n")
     return file
 
 
 def jobs_of(options: argparse.Namespace, folder: Path) -> dict[str, Job]:
-    model = snapshot_download(_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    model = download_model()
     examples, jobs = write_examples(folder), {}
     sizes = {"length": _LENGTH, "batch": options.batch, "microbatch": 1}
     if options.baseline == "grouped":

@@ -196,6 +196,7 @@ class Config(Section):
     model: ModelConfig = Field(default_factory=lambda: ModelConfig.model_validate({}))
     data: DataConfig = Field(default_factory=lambda: DataConfig.model_construct(set(), sources={}))
     dpo: DpoConfig | None = None
+    """Preference tuning. Default: DPO if the sources are preference pairs."""
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

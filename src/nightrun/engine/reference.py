@@ -40,7 +40,7 @@ class ReferenceScorer:
         self._share_tables(sets)
         if not (lacking := [each for each in sets if each.table.batches < each.batches]):
             return
-        saved_at = time.monotonic()
+        began = saved_at = time.monotonic()
         self._report(sets)
         with _starting_weights(state, self._passes):
             for each in lacking:
@@ -52,6 +52,7 @@ class ReferenceScorer:
                             each.table.save()
                         saved_at = time.monotonic()
                     self._report(sets)
+        print(f"scored the reference in {time.monotonic() - began:.1f} s")
 
     def _report(self, sets: Sequence[ReferenceSet]) -> None:
         if self._group.rank == 0:

@@ -80,7 +80,7 @@ def test_a_resume_that_has_lost_the_references_scores_computes_them_again_sharde
 def test_a_node_that_scores_the_reference_wrongly_is_found_before_the_first_step(dpo, plain, kind):
     run = dpo(cluster={"workers": 3}, faults=[{"kind": kind, "step": 1, "rank": 2, "during": "reference"}]).train()
     found = next(entry for entry in run.logbook if entry["kind"] == "corruption")
-    assert (found["step"], found["node"]) == (1, "node-2") and "reference" in str(found)
+    assert (found["step"], found["node"]) == (1, "node2") and "reference" in str(found)
     assert run.weights == plain.weights
 
 

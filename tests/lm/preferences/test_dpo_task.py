@@ -58,7 +58,8 @@ def test_the_loss_and_its_gradients_are_those_of_trl(job_of, tmp_path, monkeypat
     from transformers import AutoTokenizer
 
     monkeypatch.setattr(likelihood, "CPU_CHUNK_ROWS", 50)
-    theirs = save_hf_model(folder := tmp_path / "model", kind, attention_dropout=0.0)  # which TRL would leave on
+    own = {"output_router_logits": True, "router_aux_loss_coef": 0.1} if kind == "mixtral" else {}
+    theirs = save_hf_model(folder := tmp_path / "model", kind, attention_dropout=0.0, **own)  # TRL would leave that on
     job = job_of(folder, dpo={"beta": 0.3}, **({"model": {"lora": {"rank": 2}}} if lora else {}))
     state, feed = scored(job)
     tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=TEMPLATE, pad_token="<|endoftext|>")
