@@ -41,7 +41,7 @@ def arguments_of(name: str, options: argparse.Namespace) -> list[object]:
             return [options.tasks / file for file in _MULTIPLE_CHOICE]
         case "harness_tasks":
             return [options.tasks / task for task in _HARNESS_TASKS]
-        case "tuning" if not find_spec("trl"):
+        case "tuning" | "dpo" if not find_spec("trl"):
             raise Lacking("trl")
         case "mfu" if not torch.cuda.is_available():
             raise Lacking("a GPU")

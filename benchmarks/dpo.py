@@ -1,6 +1,6 @@
 """Seconds a step of DPO on every weight of SmolLM2-135M, in fp32 on a CPU, beside TRL's DPOTrainer. It needs `trl`.
 
-Each step of each job takes all the pairs, with the same optimizer, so their losses and gradients should agree too.
+Each step of each job takes all the pairs, with the same optimizer, so their losses should agree too.
 A pair asks for a function of Python's own library, and rejects the body of another.
 """
 
@@ -70,17 +70,14 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
     print_table([["", "seconds a step", "beside the first", "beside the second"], *rows])
     files = {"DPOTrainer": folder / "trl0", "nightrun": ours.run_dir}
     lines = [[*map(json.loads, (each / "metrics.jsonl").read_text().splitlines())] for each in files.values()]
-    rows = [
-        [str(step + 1), *(f"{own[step][key]:.6f}" for key in ("loss", "grad_norm") for own in lines)]
-        for step in range(1 + steps)
-    ]
+    rows = [[str(step + 1), *(f"{own[step]['loss']:.6f}" for own in lines)] for step in range(1 + steps)]
     print()
-    print_table([["step", *(f"{key}, {name}" for key in ("loss", "gradient norm") for name in files)], *rows])
+    print_table([["step", *(f"loss, {name}" for name in files)], *rows])
 
 
 if __name__ == "__main__":
     parser = option_parser(__doc__)
-    parser.add_argument("--pairs", type=positive, default=12, help="pairs a step")
+    parser.add_argument("--pairs", type=positive, default=6, help="pairs a step")
     parser.add_argument("--microbatch", type=positive, default=1, help="pairs that TRL pads to one length")
     parser.add_argument("--steps", type=positive, default=2, help="timed steps of each job, after one of warm-up")
     run_benchmark(measure, parser)

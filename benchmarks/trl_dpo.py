@@ -20,7 +20,7 @@ class Recorder(transformers.TrainerCallback):
         self._folder, self._began = folder, time.time()
 
     def on_log(self, args: object, state: transformers.TrainerState, control: object, logs: dict, **_: object) -> None:
-        record_step(self._folder, state.global_step, self._began, loss=logs["loss"], grad_norm=logs["grad_norm"])
+        record_step(self._folder, state.global_step, self._began, loss=logs["loss"])
         self._began = time.time()
 
 

@@ -30,7 +30,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["data", "chat-data", "fine-tuning", "mixing", "streaming", "tokenizers", "validation"]
+    "name", ["data", "chat-data", "fine-tuning", "mixing", "preferences", "streaming", "tokenizers", "validation"]
 )
 def test_the_examples_of_sources_are_valid(name, tmp_path):
     for example in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(), re.DOTALL):

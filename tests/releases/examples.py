@@ -5,6 +5,7 @@ import platform
 import re
 from pathlib import Path
 
+from helpers.harness import merged
 from typer.testing import CliRunner
 
 import nightrun
@@ -42,7 +43,7 @@ def samples_of(config, *overrides):
 
 def documents_of(shards):
     as_text, as_ids = (json_lines(printed("data", "cat", shards, *option)) for option in ([], ["--tokens"]))
-    return [text | ids for text, ids in zip(as_text, as_ids, strict=True)]
+    return [merged(text, ids) for text, ids in zip(as_text, as_ids, strict=True)]
 
 
 def record_of(run):

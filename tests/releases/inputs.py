@@ -32,6 +32,26 @@ for step in range(first, first + 3):
         os.kill(os.getpid(), signal.SIGKILL)
 '''
 
+TASK = """import torch
+
+import nightrun
+
+
+class Line(nightrun.Task):
+    def model(self):
+        return torch.nn.Linear(3, 1)
+
+    def dataset(self):
+        points = torch.linspace(-1, 1, 120).view(40, 3)
+        return torch.utils.data.TensorDataset(points, points.sum(1, keepdim=True))
+
+    def optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+    def loss(self, model, batch):
+        return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+"""
+
 
 def sentences(count, seed):
     draw = random.Random(seed).choice
@@ -48,6 +68,9 @@ def write_data():
     write_records("pages.jsonl", ({"text": " <tide> ".join(sentences(3, seed))} for seed in range(50)))
     write_records("chats.jsonl", map(_chat, range(60)))
     write_records("task.jsonl", ({"query": f"{who} mends", "choices": WHAT[:3], "gold": 0} for who in WHO))
+    answers = ({"chosen": sentences(1, seed)[0], "rejected": WHAT[seed % 5]} for seed in range(60))
+    write_records("pairs.jsonl", ({"prompt": f"{WHO[number % 4]}?", **each} for number, each in enumerate(answers)))
+    Path("line.py").write_text(TASK)
     Path("template.jinja").write_text(TEMPLATE)
     Path("script.py").write_text(SCRIPT)
 

@@ -70,6 +70,14 @@ RUNS = {
     "tuned": {"model": {"from": "llama"}, "data": {"sources": {"pages": "pages.jsonl"}}, "optimizer": {"lr": 0.01}},
     # Its file is in Windows-1252. Its token cache is an example too.
     "cp1252": {"model": _MPT, "data": {"sources": {"notes": "notes.txt"}}, "optimizer": {"name": "lion"}},
+    # Shards of preference pairs, the reference's scores, and frozen weights in NF4.
+    "dpo": {
+        "model": {"from": "llama", "lora": {"rank": 2, "base": "nf4"}},
+        "data": {"seq_len": 48, "sources": {"pairs": "shards/pairs"}},
+        "optimizer": {"lr": 0.02},
+    },
+    # A user's own model, dataset and optimizer.
+    "task": {"task": "line.py:Line"},
 }
 # The first release did these unasked, and had no keys for them.
 _CUT = {"data": {"long_examples": "cut"}}
@@ -110,6 +118,8 @@ def what_it_shows(run):
 
 def make_run(name, scratch):
     config = merged(_COMMON, RUNS[name]) | {"run_dir": (run := f"runs/{name}")}
+    if name == "task":
+        del config["data"]
     os.environ["NIGHTRUN_CACHE"] = str(MADE_IN / "cache" if name == "cp1252" else scratch / "cache")
     if "long_examples" in DataConfig.model_fields:
         config = merged(config, _ONCE_GUESSED.get(name, {}))
@@ -128,7 +138,7 @@ def make_run(name, scratch):
     return {
         **shown,
         "fingerprint": examples.record_of(run)["fingerprint"],
-        "model": examples.behaviour_of(run),
+        "model": None if name == "task" else examples.behaviour_of(run),
         "undisturbed": examples.outcome_of(undisturbed),
     }
 
@@ -143,12 +153,14 @@ def make_all(scratch):
     prepare = ["data", "prepare", "--tokenizer", "tokenizer", "--shard-tokens", "1024", "--cores", "1"]
     command(*prepare, "pages.jsonl", "--out", "shards/text")
     command(*prepare, "chats.jsonl", "--out", "shards/chat", "--chat-template", "template.jinja")
+    command("data", "prepare", "pairs.jsonl", "--out", "shards/pairs", "--tokenizer", "llama")
     command("watch", "--run-dir", "runs/watched", "--workers", "1", "--cpu", "--", "script.py")
     runs, samples = {}, {}
     for name in RUNS:
-        runs[name], samples[name] = make_run(name, scratch), examples.samples_of(f"{name}.yaml")
+        runs[name] = make_run(name, scratch)
+        samples[name] = None if name == "task" else examples.samples_of(f"{name}.yaml")
     # These are long, so they go into the archive.
-    documents = {kind: examples.documents_of(f"shards/{kind}") for kind in ("text", "chat")}
+    documents = {kind: examples.documents_of(f"shards/{kind}") for kind in ("text", "chat", "pairs")}
     Path("samples.json").write_text(json.dumps(samples))
     Path("documents.json").write_text(json.dumps(documents))
     return runs | {"watched": what_it_shows("runs/watched")}

@@ -22,7 +22,8 @@ from nightrun.store.checkpoints.weights_digest import weights_sha256
 from nightrun.store.run import RunDir, read_status
 
 RELEASES = sorted(folder.name for folder in examples.STORED.iterdir())
-TRAINED = ["finished", "stopped", "sharded", "lora", "tuned", "cp1252"]
+LANGUAGE_MODELS = ["finished", "stopped", "sharded", "lora", "tuned", "cp1252", "dpo"]
+TRAINED = [*LANGUAGE_MODELS, "task"]
 BY_FOLDER = ["finished", "stopped", "lora"]  # the others are resumed by their configs
 # What the changelog tells users to add to a config of that release. All else must work as it was.
 UPGRADE_STEPS = {("e1c5140", "cp1252"): ["data.sources.notes={path: notes.txt, encoding: cp1252}"]}
@@ -50,6 +51,12 @@ def in_a_copy(release, tmp_path, monkeypatch):
 @pytest.fixture
 def expected(release):
     return json.loads((examples.STORED / release / examples.EXPECTED).read_bytes())
+
+
+@pytest.fixture(autouse=True)
+def if_the_release_had_it(request, expected):
+    if (name := request.node.callspec.params.get("name")) and name not in expected:
+        pytest.skip("this kind of run came with a later release")
 
 
 def settings_for(release, name):
@@ -144,14 +151,14 @@ def test_a_sharded_checkpoints_weights_have_the_same_sha256_without_torch():
     assert weights_sha256(checkpoint) == digest.hexdigest()
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_run_has_the_samples_that_it_had(release, name):
     found = examples.samples_of(f"{name}.yaml", *settings_for(release, name))
     assert len(found) == 4 * STEPS
     assert_holds(found, stored_samples(name))
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_run_has_them_by_its_folder_too_from_another_directory(release, name, monkeypatch):
     run, settings, stored = Path("runs", name).absolute(), settings_for(release, name), stored_samples(name)
     monkeypatch.chdir("shards")
@@ -168,11 +175,12 @@ def test_a_run_needs_no_upgrade_step_while_its_token_cache_is_there(monkeypatch)
     assert_holds(examples.samples_of("cp1252.yaml"), stored_samples("cp1252"))
 
 
-@pytest.mark.parametrize("kind", ["text", "chat"])
-def test_shards_give_their_documents(kind):
-    stored = json.loads(Path("documents.json").read_bytes())[kind]
-    assert len(stored) >= 50
-    assert_holds(examples.documents_of(f"shards/{kind}"), stored)
+def test_shards_give_their_documents():
+    documents = json.loads(Path("documents.json").read_bytes())
+    assert {"text", "chat"} <= documents.keys()
+    for kind, stored in documents.items():
+        assert len(stored) >= 50
+        assert_holds(examples.documents_of(f"shards/{kind}"), stored)
 
 
 def test_shards_serve_a_new_run_with_the_tokenizer_that_made_them():
@@ -185,7 +193,7 @@ def test_shards_serve_a_new_run_with_the_tokenizer_that_made_them():
         assert sum(document["text"] in seen for document in documents) > len(documents) / 2
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_run_generates_and_exports_the_model_that_it_was(expected, name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -237,7 +245,7 @@ def test_a_run_replays_and_resumes_to_the_end_of_an_undisturbed_one(release, exp
     assert new_incidents(name, stored) == ["config_changed"] * (name == "finished")
     assert record_of(run)["config"]["optimizer"]["name"] == optimizer
     assert replay["matches"] or not computes_as_then(name, stored)
-    if name != "finished":  # and once today's code has written its record, it is still that run
+    if name not in ("finished", "task"):  # and once today's code has written its record, it is still that run
         assert_holds(examples.samples_of(f"{name}.yaml", *settings), stored_samples(name))
 
 

@@ -2,11 +2,15 @@
 
 import math
 import shutil
+import subprocess
 
 import pytest
+import torch
 from helpers.chat_files import jsonl, preferences
-from helpers.harness import Run, merged, nightrun
+from helpers.harness import COMMAND, Run, merged, nightrun
 
+from nightrun import load
+from nightrun.store.run import RunDir
 from nightrun.store.run.journal import read_journal
 
 pytestmark = pytest.mark.slow
@@ -105,3 +109,42 @@ def test_the_guard_goes_back_from_a_rate_that_ruins_the_model(dpo):
     optimizer = {"lr": 30.0, "warmup_steps": 400, "clip": 0}
     run = dpo(optimizer=optimizer, train={"duration": "90 steps"}).train()
     assert "rollback" in run.kinds and last_validation(run)[0] < math.log(2)
+
+
+def likelier_chosen(name, records):
+    """Count the pairs whose chosen answer the model itself finds likelier, with no reference."""
+    model = load(name)
+
+    def log_probability(record, side):
+        prompt = model.tokenizer.chat_prompt([{"role": "user", "content": record["prompt"]}])
+        answer = torch.tensor(model.tokenizer.encode(record[side]))
+        logits = model([*prompt, *answer.tolist()])[len(prompt) - 1 : -1]
+        return -torch.nn.functional.cross_entropy(logits, answer, reduction="sum")
+
+    return sum(bool(log_probability(each, "chosen") > log_probability(each, "rejected")) for each in records)
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1800)
+def test_smollm2_learns_to_prefer_numbers_in_words_with_the_defaults_of_init(tmp_path):
+    words = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    for name, things in {"pairs": "cats dogs pens cups hats keys", "held_out": "owls lamps bells"}.items():
+        records = [
+            {
+                "prompt": f"Ann has {number - 1} {thing} and gets 1 more. How many has she now?",
+                "chosen": f"She has {word} {thing}.",
+                "rejected": f"She has {number} {thing}.",
+            }
+            for thing in things.split()
+            for number, word in enumerate(words, 2)
+        ]
+        (tmp_path / f"{name}.jsonl").write_text(jsonl(records))
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    written = nightrun("init", "pairs.jsonl", "--from", model, "--validation", "held_out.jsonl", cwd=tmp_path)
+    assert written.returncode == 0, written.stderr
+    subprocess.run([*COMMAND, "train", "nightrun.yaml"], cwd=tmp_path, check=True)
+    run = RunDir(tmp_path / "runs" / "pairs")
+    assert list(read_journal(run.validation))[-1]["metrics"]["reward_accuracy"] > 0.95
+    assert not list(read_journal(run.logbook))
+
+    assert likelier_chosen(model, records) <= 4 and likelier_chosen(str(run.path), records) >= 20

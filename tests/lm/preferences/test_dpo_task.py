@@ -50,19 +50,31 @@ def scored(job):
     return state, feed
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True), ("gpt2", False), ("mixtral", False)])
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        *(("llama", False), ("llama", True), ("gpt2", False), ("mixtral", False)),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", False, marks=[pytest.mark.slow, pytest.mark.extended]),
+    ],
+)
 def test_the_loss_and_its_gradients_are_those_of_trl(job_of, tmp_path, monkeypatch, kind, lora):
     import datasets
     import peft
     import trl
-    from transformers import AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     monkeypatch.setattr(likelihood, "CPU_CHUNK_ROWS", 50)
-    own = {"output_router_logits": True, "router_aux_loss_coef": 0.1} if kind == "mixtral" else {}
-    theirs = save_hf_model(folder := tmp_path / "model", kind, attention_dropout=0.0, **own)  # TRL would leave that on
-    job = job_of(folder, dpo={"beta": 0.3}, **({"model": {"lora": {"rank": 2}}} if lora else {}))
+    if "/" in kind:
+        theirs = AutoModelForCausalLM.from_pretrained(kind, dtype=torch.float32)
+        tokenizer, change = AutoTokenizer.from_pretrained(kind), 1e-3
+        job = job_of(kind, dpo={"beta": 0.3}, data={"chat_template": None})
+    else:
+        own = {"output_router_logits": True, "router_aux_loss_coef": 0.1} if kind == "mixtral" else {}
+        own |= {"pad_token_id": 256}  # as in SmolLM2, it is the token that ends a turn
+        theirs = save_hf_model(folder := tmp_path / "model", kind, attention_dropout=0.0, **own)  # TRL keeps that
+        tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=TEMPLATE, pad_token="<|endoftext|>")
+        job, change = job_of(folder, dpo={"beta": 0.3}, **({"model": {"lora": {"rank": 2}}} if lora else {})), 0.03
     state, feed = scored(job)
-    tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=TEMPLATE, pad_token="<|endoftext|>")
     settings = job.config.model.lora
     trainer = trl.DPOTrainer(
         theirs,
@@ -81,7 +93,7 @@ def test_the_loss_and_its_gradients_are_those_of_trl(job_of, tmp_path, monkeypat
     }
     trained = [trained[name.removeprefix("network.")] for name in state.weights]
     for ours, weight in zip(state.weights.values(), trained, strict=True):
-        weight.data.copy_(ours.data.add_(0.03 * torch.randn_like(ours)))
+        weight.data.copy_(ours.data.add_(change * torch.randn_like(ours)))
 
     batch = trainer.data_collator(list(trainer.train_dataset))
     expected = trainer.compute_loss(trainer.model.train(), batch)
@@ -89,7 +101,8 @@ def test_the_loss_and_its_gradients_are_those_of_trl(job_of, tmp_path, monkeypat
     assert loss.count == len(RECORDS) and abs(expected.item() - math.log(2)) > 0.01
     assert (loss.total / loss.count).item() == pytest.approx(expected.item(), abs=1e-5)
     found = torch.autograd.grad(loss.total / loss.count, list(state.weights.values()))
-    torch.testing.assert_close(found, torch.autograd.grad(expected, trained), rtol=1e-4, atol=1e-5)
+    wanted = torch.autograd.grad(expected, trained)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
     for ours, name in {"reward_margin": "margins", "reward_accuracy": "accuracies", "reward_chosen": "chosen"}.items():
         logged = trainer._metrics["train"][f"rewards/{name}"][-1]
         assert (loss.metrics[ours] / loss.count).item() == pytest.approx(logged, abs=1e-4)

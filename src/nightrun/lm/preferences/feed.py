@@ -54,7 +54,7 @@ class PairFeed(TokenFeed):
     ) -> None:
         super().__init__(config, corpus, history, reader)
         self._tables, self._keys = tables, {}
-        # A batch's bits may depend on its shape. With this one, the first step repeats the reference's exactly.
+        # A score's bits may depend on the shape of its batch, so a later change of the microbatch does not count.
         self._size = history.settings_after(0).microbatch_size
         base = config.model.base
         run = [base and base.digest, self._size, *(repr(value_at(config, key)) for key in FIXED)]

@@ -28,7 +28,7 @@ class PreferenceTask(LanguageModelTask):
         margins, chosen_loss = chosen - rejected, -(answers / lengths)[::2].sum()
         total = -functional.logsigmoid(margins).sum() + settings.sft_weight * chosen_loss
         metrics = {
-            "reward_accuracy": ((margins.sign() + 1) / 2).sum(),  # a tie is half right, as every pair is at the start
+            "reward_accuracy": ((margins.sign() + 1) / 2).sum(),  # a tie is half right
             "reward_margin": margins.sum(),
             "reward_chosen": chosen.sum(),
             "reward_rejected": rejected.sum(),

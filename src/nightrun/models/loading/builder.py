@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nightrun.config.model import ModelConfig
 from nightrun.errors import InputError, RunFailed
-from nightrun.models.decoder import decoder_type
+from nightrun.models.decoder import Decoder, decoder_type
 from nightrun.models.hf.model import HFModel, empty_network, set_parameter
 from nightrun.models.interface import CausalLM
 from nightrun.models.loading.end_tokens import inherit_settings
@@ -113,6 +113,8 @@ class PinnedBuilder:
             with torch.device("meta"):
                 model = decoder_type(self._spec)(self._spec)
             inherit_settings(model, ModelFiles(str(self.folder)))
+            if self.info.seed is None:
+                _hold_padding_row(model)
         else:
             network = empty_network(self.folder, self.info, self._model)
             model = HFModel(network, self.info.packing, self.info.plain_head, self._model.loss_to_keep())
@@ -155,6 +157,14 @@ class PinnedBuilder:
         for names, parameter in _by_identity(model):
             _replace(model, names, torch.empty_like(parameter, device=device))
         return model.to(device)
+
+
+def _hold_padding_row(model: Decoder) -> None:
+    """Give the pad token's input no gradient where transformers' class gives it none, so that both tune alike."""
+    pad, embedding = model.inherited["config.json"].get("pad_token_id"), model.embedding()
+    is_token = type(pad) is int and 0 <= pad < embedding.num_embeddings
+    if is_token and not model.architecture.formats().config_names_pad_token:
+        embedding.padding_idx = pad
 
 
 def _by_identity(model: nn.Module) -> Iterator[tuple[list[str], nn.Parameter]]:
