@@ -17,8 +17,8 @@ _MULTIPLE_CHOICE = ("copa.jsonl", "piqa.jsonl", "arc_easy.jsonl")
 _HARNESS_TASKS = ("arc_easy.jsonl", "arc_easy.jsonl:letters", "piqa.jsonl", "arc_easy.jsonl:drawn-letters")
 _SELF_CONTAINED = ("throughput", "save_stall", "recovery", "goodput", "guard_cost", "loader", "prepare", "decoding")
 NAMES = (*_SELF_CONTAINED, "dashboard", "sharded_memory", "slow_link", "quality", "long_attention", "forecasts")
-NAMES += ("frozen_weights",)
-NAMES += ("exact_sum", "architectures", "precision", "tuning", "dpo", "evaluation", "harness_tasks", "live_eval", "mfu")
+NAMES += ("exact_sum", "architectures", "precision", "tuning", "dpo", "frozen_weights", "evaluation", "harness_tasks")
+NAMES += ("live_eval", "mfu")
 
 
 class Lacking(Exception):

@@ -47,6 +47,7 @@ class World(Speeds):
     end_seconds: float
     validation_tokens: float
     task_tokens: float
+    reference_tokens: float
     node_start_seconds: float
     probe_seconds: float
     spawn_seconds: float
@@ -120,6 +121,7 @@ def usual_assumptions(device: Device, width: int) -> Assumptions:
         "end_seconds": known("the last audit and save, and the exit", 120, _GUESS),
         "validation_tokens": known("held-out tokens that a whole validation reads", 0, "counted"),
         "task_tokens": known("tokens that one evaluation of the tasks and prompts reads", 0, "counted"),
+        "reference_tokens": known("tokens in an epoch of preference pairs, which DPO scores first", 0, "counted"),
         "node_start_seconds": known("to start a node's agent", 30, _GUESS),
         "probe_seconds": Assumption("to probe a node or a link, which starts CUDA", 5, 15, 60, _GUESS),
         "spawn_seconds": known("to start a worker on a running node", 10, _GUESS),

@@ -89,7 +89,11 @@ def calibrate(setting: Setting, display: Display) -> tuple[Setting, Calibration]
     source, speed = f"calibrated on {plural(steps, 'step')}", trial.world.kernel_speed
     assumptions = revised(assumptions, "kernel_speed", source, speed * (1 + _SPREAD), speed, speed / (1 + _SPREAD))
     assumptions = revised(assumptions, "peak_tflops", assumptions["peak_tflops"].source, timing.world.peak_tflops)
-    for name, seconds in (("start_seconds", found.start_seconds), ("end_seconds", found.end_seconds)):
+    scoring = trial.start_seconds - trial.world.start_seconds  # of DPO's reference, which is counted apart
+    for name, seconds in (
+        ("start_seconds", max(0.0, found.start_seconds - scoring)),
+        ("end_seconds", found.end_seconds),
+    ):
         if assumptions[name].source != YOURS:
             assumptions = revised(assumptions, name, source, seconds)
     return replace(setting, assumptions=assumptions), found

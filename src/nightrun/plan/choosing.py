@@ -45,6 +45,8 @@ def setting_of(request: Request, preset: str | None, trace: Trace | None, displa
         assumptions = revised(assumptions, "price", YOURS, price)
     for name, tokens in (("validation_tokens", subject.data.validation), ("task_tokens", subject.data.tasks)):
         assumptions = revised(assumptions, name, "your data" if request.config else "`eval` in the config", tokens)
+    if subject.config.dpo:
+        assumptions = revised(assumptions, "reference_tokens", "your data", subject.data.epoch)
     if trace:
         source = f"the trace, taken as {trace.nodes:,} nodes of {device.per_node} GPUs"
         assumptions = revised(assumptions, "failure_rate", source, round(trace.failure_rate(device.per_node), 3))
@@ -82,7 +84,7 @@ def _affordable_tokens(budget: float, setting: Setting) -> float:
     if not timing.world.price:
         raise InputError("--budget needs a price. Give a --gpu-hour-price above zero, or a --gpu.")
     hourly = (timing.workers + subject.config.cluster.spares) * timing.world.price
-    fixed = hourly * (timing.world.start_seconds + timing.end_seconds) / 3600
+    fixed = hourly * (timing.start_seconds + timing.end_seconds) / 3600
     cost = likely_cost(subject.config, subject.device, setting.assumptions, setting.trace)
     steps = math.floor(subject.config.total_steps * (budget - fixed) / (cost - fixed))
     if steps < _FEWEST_STEPS:

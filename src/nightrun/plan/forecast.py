@@ -85,7 +85,7 @@ def _endured(timing: Timing, failure_model: FailureModel) -> Outcome:
 def _seconds(timing: Timing, outcome: Outcome) -> float:
     if not outcome.steps:
         return math.inf
-    return timing.world.start_seconds + timing.config.total_steps * outcome.seconds / outcome.steps + timing.end_seconds
+    return timing.start_seconds + timing.config.total_steps * outcome.seconds / outcome.steps + timing.end_seconds
 
 
 def likely_cost(config: LanguageModelConfig, device: Device, assumptions: Assumptions, trace: Trace | None) -> float:

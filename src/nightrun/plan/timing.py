@@ -94,6 +94,15 @@ class Timing:
         return count * seconds / config.total_steps
 
     @property
+    def start_seconds(self) -> float:
+        """The time from the launch to the first step, in which DPO scores the pairs that the run will read."""
+        config, world = self.config, self.world
+        if not config.dpo:
+            return world.start_seconds
+        tokens = min(world.reference_tokens, config.total_steps * config.tokens_per_step) + world.validation_tokens
+        return world.start_seconds + _FORWARD_SHARE * tokens * self.step().seconds_a_token / self.workers
+
+    @property
     def end_seconds(self) -> float:
         """The time from the last step to the exit."""
         return self.world.end_seconds + self._evaluation_seconds(self.world.validation_tokens)

@@ -15,7 +15,7 @@ from nightrun.text import columns, count, duration, on_one_line, plural
 
 _ON_A_CPU = (
     *("peak_tflops", "memory_gib", "mfu", "kernel_speed", "memory_gbytes", "link_gbytes", "host_gbytes", "price"),
-    *("failure_rate", "start_seconds", "end_seconds", "validation_tokens", "task_tokens"),
+    *("failure_rate", "start_seconds", "end_seconds", "validation_tokens", "task_tokens", "reference_tokens"),
 )
 _IN_A_DRILL = ("node_start_seconds", "probe_seconds", "spawn_seconds", "regroup_seconds", "warm_up_seconds")
 

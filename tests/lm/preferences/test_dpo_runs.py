@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 
+import psutil
 import pytest
 import torch
 from helpers.chat_files import jsonl, preferences
@@ -78,6 +79,18 @@ def test_a_resume_that_has_lost_the_references_scores_computes_them_again_sharde
     shutil.rmtree(run.dir.reference)
     run.train("cluster.workers=2", "train.sharding=full", "faults=[{kind: kill, step: 2, during: reference}]")
     assert run.weights == plain.weights and last_validation(run) == last_validation(plain)
+
+
+@pytest.mark.parametrize("sharding", ["none", pytest.param("full", marks=pytest.mark.extended)])
+def test_a_run_that_is_stopped_while_it_scores_the_reference_says_so_and_goes_on_later(dpo, plain, sharding):
+    run = dpo(cluster={"workers": 2}, train={"sharding": sharding})
+    run.start("faults=[{kind: freeze, step: 1, during: reference}]")
+    run.until(lambda: run.status.reference_scored == 0, "the scoring")
+    frozen = run.until(lambda: [each for each in run.family() if each.status() == psutil.STATUS_STOPPED], "the fault")
+    run.process.terminate()
+    run.until(lambda: run.status.phase == "stopping")
+    frozen[0].resume()
+    assert run.wait(75).metrics == [] and run.train().weights == plain.weights
 
 
 @pytest.mark.parametrize("kind", ["corrupt", pytest.param("bitflip", marks=pytest.mark.extended)])
