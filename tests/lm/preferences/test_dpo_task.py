@@ -102,7 +102,9 @@ def test_the_loss_and_its_gradients_are_those_of_trl(job_of, tmp_path, monkeypat
     assert (loss.total / loss.count).item() == pytest.approx(expected.item(), abs=1e-5)
     found = torch.autograd.grad(loss.total / loss.count, list(state.weights.values()))
     wanted = torch.autograd.grad(expected, trained)
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+    errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(found, wanted, strict=True)]
+    print(f"losses differ by {loss.total / loss.count - expected:.1e}, and gradients by {max(errors):.1e} of a norm")
+    assert max(errors) < 1e-4
     for ours, name in {"reward_margin": "margins", "reward_accuracy": "accuracies", "reward_chosen": "chosen"}.items():
         logged = trainer._metrics["train"][f"rewards/{name}"][-1]
         assert (loss.metrics[ours] / loss.count).item() == pytest.approx(logged, abs=1e-4)
