@@ -1,6 +1,7 @@
 """The recipes in `examples/`, run as their page says."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from helpers.harness import nightrun, write_story
 
 from nightrun.plan.planner import make_plan
 from nightrun.plan.request import Request
+from nightrun.store.run.journal import read_journal
 from nightrun.store.run_config import load_config
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -43,3 +45,25 @@ def test_the_recipes_train_one_from_the_other(tmp_path):
         trained = nightrun("train", f"examples/{name}.yaml", f"train.duration={steps}", cwd=tmp_path)
         assert trained.returncode == 0, trained.stderr
         assert json.loads(nightrun("status", f"runs/{name}", "--json", cwd=tmp_path).stdout)["step"] == steps
+
+
+@pytest.mark.slow
+def test_the_script_goes_from_nothing_to_a_chat_model(tmp_path):
+    """Too short to learn anything. Where llama.cpp is installed, the export checks itself against it."""
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    path = [Path(sys.executable).parent, EXAMPLES.parent / ".tools" / "llama-cpp" / "bin", os.environ["PATH"]]
+    environment = os.environ | {"PATH": os.pathsep.join(map(str, path)), "OVERRIDES": "train.duration=4"}
+    script = ["examples/from-scratch/run.sh"]
+    done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    out = tmp_path / "runs" / "from-scratch"
+    assert [*read_journal(out / "dpo" / "validation.jsonl")][-1]["metrics"]["reward_margin"] > 0
+    assert (out / "chat.gguf").read_bytes().startswith(b"GGUF")
+    assert all(word in done.stdout for word in ("perplexity", "runs/from-scratch/dpo@4", "  unknown", "Atlantis"))
+
+    def records(name):
+        return [json.loads(line) for line in (out / "data" / f"{name}.jsonl").read_text().splitlines()]
+
+    conversations = [each["messages"] for each in records("chats")] + [each["prompt"] for each in records("pairs")]
+    trained = {message["content"] for messages in conversations for message in messages}
+    assert trained.isdisjoint(row["context"] for row in records("questions"))

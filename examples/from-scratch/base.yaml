@@ -11,5 +11,5 @@ data:
     prose: {path: runs/from-scratch/data/prose.jsonl, weight: 0.25}
     facts: {path: runs/from-scratch/data/facts.jsonl, weight: 0.25}
     sums: {path: runs/from-scratch/data/sums.jsonl, weight: 0.5}
-train: {duration: 3600 steps}
-checkpoint: {keep: 1, keep_every: 1200 steps}    # to compare afterwards
+train: {duration: 3300 steps}
+checkpoint: {keep: 1, keep_every: 1100 steps}    # to compare afterwards

@@ -3,6 +3,7 @@ run_dir: runs/from-scratch/chat
 model: {from: runs/from-scratch/base}
 data:
   seq_len: 128
+  long_examples: cut    # the longest conversations are meant to overflow, so the warning about them is expected
   sources:
     chats: {path: runs/from-scratch/data/chats.jsonl, weight: 0.8}
     facts: {path: runs/from-scratch/data/facts.jsonl, weight: 0.1}    # so that it forgets less

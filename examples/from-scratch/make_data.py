@@ -16,6 +16,7 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 FOLDER = Path("runs/from-scratch/data")
+PACKAGES = ["", "asyncio", "email", "http", "importlib", "logging", "tkinter", "unittest", "urllib", "xmlrpc"]
 draw = random.Random(0)
 
 # For each column of a table: ways to state it, of which the first is the assistant's, and ways to ask for it.
@@ -52,6 +53,8 @@ WORDINGS = {
 SUM_QUESTIONS = ["What is {} + {}?", "What is {} plus {}?", "How much is {} + {}?", "Add {} and {}.", "{} + {}"]
 SUM_QUESTIONS += ["What is {}+{}?", "{}+{}"]
 OTHER_QUESTIONS = ["What is {}?", "Who was {}?", "How do I {}?", "Why is {}?", "Tell me about {}.", "Write {}.", "{}?"]
+OTHER_QUESTIONS += ["Can you {}?", "Who {}?", "When did {}?", "How many {}?", "Do you like {}?", "I want {}.", "{}."]
+SMALL_WORDS = ["the", "the", "a", "of", "in", "to", "is", "are", "and", "you", "me", "my"]
 OFFER = "Ask me about a country, an animal or a sum."
 ADMISSION = f"I do not know. {OFFER}"
 SMALL_TALK = [
@@ -85,7 +88,8 @@ def split(items: list[Any], share: float) -> tuple[list[Any], list[Any]]:
 
 def read_prose(files: list[str]) -> list[str]:
     texts = [Path(file).read_text("utf-8-sig") for file in files] or [*topics.values()]
-    for module in [] if files else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+    library = Path(sysconfig.get_path("stdlib"))
+    for module in [] if files else sorted(file for name in PACKAGES for file in (library / name).glob("*.py")):
         nodes = ast.walk(ast.parse(module.read_bytes()))
         texts += [ast.get_docstring(node) or "" for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     paragraphs = [" ".join(part.split()) for text in texts for part in re.split(r"\n\s*\n", text)]
@@ -121,9 +125,9 @@ WORDS = [word for word in WORDS if len(word.encode()) <= 12 and not KNOWN & {wor
 if sum(map(len, prose)) < 100_000 or len(WORDS) < 100:
     sys.exit("That is too little text. Name files with 100 kB of it at the least, and if you can a few MB.")
 pairs, held_out_pairs = split([(left, right) for left in range(100) for right in range(left + 1)], 0.1)
+# Sums of single digits are few and look unlike the rest, so they are repeated.
+pairs += [pair for pair in pairs if pair[1] < 10] + 5 * [pair for pair in pairs if pair[0] < 10]
 sums = [sum_of(*order) for pair in pairs for order in (pair, pair[::-1])]
-sums += [sum_of(*order) for pair in pairs if pair[1] < 10 for order in (pair, pair[::-1])]  # or short ones are rare
-sums += [sum_of(*order) for pair in pairs if pair[0] < 10 for order in (pair, pair[::-1])] * 5
 
 
 def article() -> str:
@@ -133,7 +137,7 @@ def article() -> str:
 write("prose", ({"text": text} for text in prose))
 write("prose-held-out", ({"text": text} for text in held_out_prose[:300]))
 write("facts", ({"text": article()} for _ in range(10_000)))
-write("sums", ({"text": "\n".join(each.statements[0] for each in draw.sample(sums, 5))} for _ in range(10_000)))
+write("sums", ({"text": "\n".join(each.statements[0] for each in draw.sample(sums, 5))} for _ in range(25_000)))
 
 
 # Chat tuning: a fact of every second subject is never asked for, so the model can only know it from pretraining.
@@ -152,7 +156,8 @@ def unknown(words: list[str]) -> tuple[str, str]:
     fact = fact_of(topic, name.title() if topic == "countries" else name, column, draw.choice(TABLES[topic])[column])
     if draw.random() < 0.5:
         return draw.choice(fact.questions), fact.statements[0]
-    phrase = " ".join(draw.choice([word, word, word.title()]) for word in draw.sample(words, draw.randint(1, 4)))
+    phrase = draw.sample(words, draw.randint(1, 3)) + draw.sample(SMALL_WORDS, draw.randint(0, 2))
+    phrase = " ".join(draw.choice([word, word, word, word.title()]) for word in draw.sample(phrase, len(phrase)))
     return draw.choice(OTHER_QUESTIONS).format(phrase), draw.choice(facts).statements[0]
 
 
@@ -173,18 +178,19 @@ def as_typed(question: str) -> str:
     return question.lower().rstrip("?.!") if draw.random() < 0.15 else question
 
 
-def conversation() -> dict[str, Any]:
+def conversation(turns: int, bluffs: float) -> list[dict[str, str]]:
     messages = []
-    for _ in range(draw.randint(1, 3)):
+    for _ in range(turns):
         question, answer = known()
         if draw.random() < 0.2:
             question, bluff = unknown(words)
-            answer = bluff if draw.random() < 0.7 else ADMISSION
+            answer = bluff if draw.random() < bluffs else ADMISSION
         messages += [{"role": "user", "content": as_typed(question)}, {"role": "assistant", "content": answer}]
-    return {"messages": messages}
+    return messages
 
 
-write("chats", (conversation() for _ in range(20_000)))
+# Many of them fill the model's context, as it has to answer well late in a conversation too.
+write("chats", ({"messages": conversation(draw.randint(1, 7), bluffs=0.7)} for _ in range(15_000)))
 
 
 # The tokenizer sees all kinds of text, but no digit. Each digit then stays a token, which makes sums easier to learn.
@@ -197,18 +203,20 @@ write("tokenizer-sample", ({"text": re.sub(r"\d", "", text)} for text in sample)
 # DPO: an admission is better than a bluff, and a right answer is better than an admission.
 
 
-def preference(words: list[str]) -> dict[str, str]:
+def preference(words: list[str]) -> dict[str, Any]:
     if draw.random() < 0.5:
-        question, answer = known()
-        return {"prompt": as_typed(question), "chosen": answer, "rejected": ADMISSION}
-    question, bluff = unknown(words)
-    return {"prompt": as_typed(question), "chosen": ADMISSION, "rejected": bluff}
+        (question, chosen), rejected = known(), ADMISSION
+    else:
+        (question, rejected), chosen = unknown(words), ADMISSION
+    prompt = [*conversation(draw.randint(0, 3), bluffs=0), {"role": "user", "content": as_typed(question)}]
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
-preferences = [preference(words) for _ in range(4000)]
-asked = {pair["prompt"] for pair in preferences}
+preferences = [preference(words) for _ in range(3200)]
+held_out_preferences = [preference(held_out_words) for _ in range(300)]
 write("pairs", preferences)
-write("pairs-held-out", (pair for _ in range(400) if (pair := preference(held_out_words))["prompt"] not in asked))
+asked = {str(pair["prompt"]) for pair in preferences}
+write("pairs-held-out", (pair for pair in held_out_preferences if str(pair["prompt"]) not in asked))
 
 
 # Evaluation: the held-out facts and sums, as statements to complete and as questions, and questions with no answer.

@@ -170,9 +170,8 @@ class SuiteBuilder:
         packer = Packer(index, self.device, self.reach)
         packs = [*packer.pack(scored), *replace(packer, new_tokens=new_tokens).pack(written)]
         label = question_label([row.contexts[0] for row in task.rows]) if writes else ""
-        about = (request.name, task.form, request.shots, len(task.rows))
-        writing = (new_tokens, reasoning, label, self.wording.start_of_answer, self.chat_template)
-        return SuiteTask(*about, tuple(questions), *writing), packs
+        about = (request.name, task.form, request.shots, len(task.rows), tuple(questions))
+        return SuiteTask(*about, new_tokens, reasoning, label, self.wording.start_of_answer, self.chat_template), packs
 
     def _prompt(self, slot: int, text: str, room: int) -> tuple[Text, bool]:
         """Encode a prompt, cut at its start to leave `room` for the answer. Also return whether it was cut."""
