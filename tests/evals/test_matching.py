@@ -7,7 +7,8 @@ import pytest
 from helpers.reciter import BYTES, Reciter
 
 from nightrun.evals.answers.endings import AnswerText, Reasoning, question_label
-from nightrun.evals.answers.matching import asks_for_order, is_right, mark
+from nightrun.evals.answers.final_answer import numbers_in
+from nightrun.evals.answers.matching import asks_for_order, is_mathematical, mark
 from nightrun.models.loading.sources import Source
 
 WAYS = [
@@ -144,6 +145,14 @@ WORDS = [
 ]
 
 
+def is_right(generated, answers, *, reasons, question=""):
+    """Judge a text that the model has finished."""
+    text = AnswerText(Reasoning.EXPECTED if reasons else Reasoning.NONE, numeric=is_mathematical(answers[0], reasons))
+    text.add(generated)
+    text.finish()
+    return mark(text.text, answers, reasons=text.reasons, given=numbers_in(question)).right
+
+
 @pytest.mark.parametrize(("answer", "right", "wrong"), MATHEMATICS + WORDS, ids=lambda each: str(each)[:12])
 def test_an_answer_is_marked_the_same_in_each_way_of_giving_it(answer, right, wrong):
     texts = [(way, False) for way in WAYS] + [(f"We have 7 and 8.\n\n{way}", True) for way in WAYS + WAYS_OVER_LINES]
@@ -205,6 +214,11 @@ def test_a_direct_answer_is_the_first_line_or_its_first_sentence(generated, answ
         ("So it is -\\boxed{9}", "-9"),
         ("答案是9。", "9"),
         ("The answer is 9GB, because it is not 7 or 8.", "9"),
+        ("70 minutes are in 1 lesson, and she has 630, so that is 630/70 = 9 lessons.", "9"),
+        ("So he earns $7/day + $2/day = $9/day", "9"),
+        ("The lace costs 1 m * $9/m = $9", "9"),
+        ("He pays $7 because 7 < 9.", "7"),
+        ("So each gets 18 000/2 = 9 000 cars.", None),
         ("So it is sqrt(9).", None),
         ("So it is x + 9.", None),
         ("The answer is 7? 8? 9?", None),
@@ -234,6 +248,10 @@ def test_reasoning_has_at_most_one_final_answer(generated, final):
         ("She finishes 7 pages in 9 days.", "9"),
         ("She finishes 7 pages in 2 days.", "2"),
         ("Of the 9 eggs she eats some, and ends with 7.", "7"),
+        ("She earns 9 - 2 = $7.00.\nSo she earns $7 in 2 weeks.", "7"),
+        ("It takes 9 - 7 = 2.\nShe finishes 7 pages in 2 days.", "2"),
+        ("There are 7 + 2 = 9 rooms, and 9 - 7 = 2.\nIt takes 2 hours to clean 9 rooms.", "2"),
+        ("He has more after 2 weeks because 7 + 2 = 9", "9"),
         ("It is 9 in 2 weeks or in 7.", None),
     ],
 )

@@ -29,7 +29,7 @@ _NO_ANSWER = re.compile(r"(?i)\W*(?:unknown|unclear|undefined|none|impossible|no
 _PART_OF_MORE = re.compile(r"(?:[-+/^]|\w \*|\w\() ?$")  # as in x + 12 and sqrt(12)
 _BULLET = r"\n *- (?![\d.,]+ *(?:\n|$))"  # before a bare number it may be a minus sign
 _RETRACTION = re.compile(r"(?i)\b(?:actually|no,|oops|correction|mistake|wrong|instead|sorry)")
-_AMOUNT = r"(?:\\?[$£€¥₹] ?)?-?(?:\d+(?:[,.]\d+)*|\.\d+)(?:e[-+]?\d+)?"
+_AMOUNT = r"(?:\\?[$£€¥₹] ?)?-?(?:\d{1,3}(?: \d{3})+(?![,.]?\d|-)|\d+(?:[,.]\d+)*|\.\d+)(?:e[-+]?\d+)?"
 # A formula between LaTeX's delimiters, in which `$5 and $6` is none; a fraction; or a number with what is joined to it.
 _VALUE = re.compile(
     r"\$\$[^$]+\$\$|(?<![\\\w])\$(?![^$]*\b[a-z]{2,} )[^$\n]+\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]|\*\*[^*\n]*\d[^*\n]*\*\*"
@@ -39,8 +39,10 @@ _VALUE = re.compile(
     r"(?:[\w\\^{}π]+|%| (?:percent|hundred|thousand|[mb]illion|and a half|pi|squared)\b)?"
 )
 # What stands between two values of a list.
-_LISTED = re.compile(r"\s*|(?: [a-z]+)?(?:(?P<comma>[,;/]) ?|,? (?:and|to|out of) )(?:[a-z] ?= ?)?")
+_LISTED = re.compile(r"\s*|(?: [a-z]+)?(?:(?P<comma>[,;]|/(?![a-z])) ?|,? (?:and|to|out of) )(?:[a-z] ?= ?)?")
 _NEW_CLAUSE = re.compile(r"[,;:] |\b(?:so|and|then|or|but|which|leav\w+|giv\w+|mak\w+|is|are|means)\b", re.I)
+_REASON = re.compile(r",? (?:because|since) ")
+_RESULT = re.compile(rf"(?:=|\bequals) ?({_AMOUNT})")
 _ASIDE = re.compile(
     r"\b(?:in|after|for|over|within|during|across|from|on|with|of|among|at|to [a-z]+)(?: all| the| those| these)* $"
 )
@@ -154,7 +156,7 @@ def _without_markup(text: str) -> str:
 
 def numbers_in(text: str) -> tuple[str, ...]:
     """Return the numbers that a text gives, in plain digits."""
-    digits = [each.replace(",", "") for each in re.findall(r"\d+(?:[,.]\d+)*", text)]
+    digits = [re.sub(r",|\.0+$", "", each) for each in re.findall(r"\d+(?:[,.]\d+)*", text)]
     words = [str(NUMBER_WORDS[word]) for word in re.findall("[a-z]+", text.lower()) if word in NUMBER_WORDS]
     return tuple(dict.fromkeys([*digits, *words]))
 
@@ -208,14 +210,27 @@ def _conclusion(text: str, given: Collection[str]) -> str:
             before = sentences[place - 1] if place else ""
             is_listed = "=" not in before and is_value(before) and is_value(sentence)
             return "" if is_listed and not _is_restated(before, sentence) else sentence
-        if values := list(_VALUE.finditer(sentence := plain(sentence[-MAX_CHARACTERS:]))):
-            return _last_value(sentence, _without_asides(sentence, values, given), first=place == 0)
+        sentence = _without_reason(plain(sentence[-MAX_CHARACTERS:]), given)
+        if values := list(_VALUE.finditer(sentence)):
+            values = _without_asides(sentence, values, given)
+            # The working's last result is new even if the question has the same number, and earlier results are not.
+            *earlier, result = [(), *map(numbers_in, _RESULT.findall(plain(" . ".join(sentences[: place + 1]))))]
+            if any(numbers_in(value[0]) == result for value in values):
+                values = _without_asides(sentence, values, set(given).union(*earlier) - set(result))
+            return _last_value(sentence, values, first=place == 0)
     return ""
 
 
-def _without_asides(sentence: str, values: list[re.Match[str]], given: Collection[str]) -> list[re.Match[str]]:
-    """Drop the last values if they repeat the question after a new one, as the 2 in "She earns 18 in 2 weeks" may."""
-    new = [place for place, value in enumerate(values) if not set(numbers_in(value[0])) <= set(given)]
+def _without_reason(sentence: str, given: Collection[str]) -> str:
+    """Cut "He pays 50 because 50 < 52" down to its claim, if that has a new number and the reason no result."""
+    claim, *reason = _REASON.split(sentence, maxsplit=1)
+    is_new = any(not set(numbers_in(value[0])) <= set(given) for value in _VALUE.finditer(claim))
+    return claim if reason and is_new and not re.search(r"=|, |\bso\b", reason[0]) else sentence
+
+
+def _without_asides(sentence: str, values: list[re.Match[str]], known: Collection[str]) -> list[re.Match[str]]:
+    """Drop the last values if they are known and follow a new one, as the 2 in "She earns 18 in 2 weeks" may."""
+    new = [place for place, value in enumerate(values) if not set(numbers_in(value[0])) <= set(known)]
     if not new or new[-1] == len(values) - 1:
         return values
     first, *others = (sentence[: value.start()] for value in values[new[-1] + 1 :])

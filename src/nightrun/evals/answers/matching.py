@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from nightrun.evals.answers.endings import AnswerText, Reasoning
 from nightrun.evals.answers.expressions import plain
-from nightrun.evals.answers.final_answer import final_answer, first_sentence, numbers_in
+from nightrun.evals.answers.final_answer import final_answer, first_sentence
 from nightrun.evals.answers.quantities import Quantity, readings, same_quantity, undecorated
 
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
@@ -31,15 +30,6 @@ class Mark(NamedTuple):
 
     final: str  # the part of the text that was compared
     right: bool
-
-
-def is_right(generated: str, answers: Iterable[str], *, reasons: bool, question: str = "") -> bool:
-    """Judge a text that the model has finished."""
-    answers = tuple(answers)
-    text = AnswerText(Reasoning.EXPECTED if reasons else Reasoning.NONE, numeric=is_mathematical(answers[0], reasons))
-    text.add(generated)
-    text.finish()
-    return mark(text.text, answers, reasons=text.reasons, given=numbers_in(question)).right
 
 
 def mark(

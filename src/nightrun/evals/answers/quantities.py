@@ -34,11 +34,11 @@ _NO_UNIT = re.compile(
 _DECORATION = re.compile(r"(?:\bUS)?\\?[$£€¥₹]|\\[()\[\]]|`|\b(?:Rs\.?|USD)(?= ?-?\d)|(?<![\w)])\*\*|\*\*(?![\w(])")
 _APPROXIMATELY = re.compile(r"(?i)^(?:(?:about|around|approximately|roughly|exactly|just|only|equal to|a total of) |≈)")
 _UNIT_START = re.compile(r"(?<=[\d)\]}π]) ?(?:[^\W\d]|[%°])|(?<=pi) \w")
-# Words without a number, and then perhaps a phrase such as "in 3 boxes".
+# Words without a number, and then perhaps a phrase such as "in 3 boxes" that leads to no other result.
 _UNIT = re.compile(
     r"(?P<space> ?)(?P<first>%|°|_\{?\d+\}?$|[^\W\d_]++)\.?"
     r"(?P<rest>(?:(?:[ ,/'-]{1,2}|(?<=°))[^\W\d_]++\.?| ?\^\{?[23]\}?)*"
-    r"(?: (?:in|for|after|over|per|on|at|with|from|of|each|every) .*)?)"
+    r"(?: (?:in|for|after|over|per|on|at|with|from|of|each|every) (?!.*(?:=|\bso\b)).*)?)"
 )
 _ARITHMETIC = re.compile(r"[-( ]*+[\d.][\d.,/]*+(?:[ )]*+(?:[-+*][-( ]*+|x ?)[\d.][\d.,/]*+)++[ )]*+|\d+/\d+/\d+")
 _NAME = re.compile(r"[^\W\d](?:[^\W\d]| )*(?:_\{?\w+\}?)?(?:\(\w+\))?")
@@ -67,7 +67,8 @@ def readings(text: str) -> tuple[Quantity, ...]:
         return ()
     text = _APPROXIMATELY.sub("", undecorated(text)).strip()
     text = re.sub(r"(?i)^(?:minus|negative) ", "-", text)
-    found = _with_units(re.sub(r"(?<=\d) ?/ ?(?=(?:hour|hr|day|week|month|year|[a-z]{5,})$)", " per ", text))
+    text = re.sub(r"(?<=\d) ?/ ?(?=(?:min|hour|hr|day|week|month|year|[a-z]{5,})$)", " per ", text)
+    found = _with_units(text)
     *before, result = (side.strip() for side in re.split("[=≈]", text))
     if before and all(map(_leads_to_result, before)):
         found += _with_units(result)
