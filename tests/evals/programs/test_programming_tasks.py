@@ -17,7 +17,7 @@ from nightrun.errors import InputError
 from nightrun.evals.kinds import Options
 from nightrun.evals.live_suite import read_requests
 from nightrun.evals.offline import evaluate
-from nightrun.evals.programs.completions import answered, chat_request
+from nightrun.evals.programs.completions import answered, chat_request, continued
 from nightrun.evals.programs.options import CodeOptions, limits_of
 from nightrun.evals.programs.tasks import pass_at_k
 from nightrun.evals.programs.writing import write_samples
@@ -35,6 +35,7 @@ DOUBLE = {
     "entry_point": "double",
 }
 WHOLE = "def double(x):\n    return 2 * x\n"
+USES_TWO = "```python\ndef double(x):\n    return two() * x\n```"
 
 
 def runner_of(model, tokenizer=BYTES, workers=1):
@@ -48,6 +49,17 @@ def scored(file, model, tokenizer=BYTES, chat=False, **code):
 
 def row_of(tmp_path, fields=DOUBLE):
     return read_tasks([str(write_rows(tmp_path / "task.jsonl", [fields]))])[0].rows[0]
+
+
+def passes(parts):
+    """Run a program that is the test's own, and so needs no sandbox."""
+    module = {}
+    try:
+        for _, source in parts:
+            exec(source, module)
+    except (AssertionError, SyntaxError):
+        return False
+    return True
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
@@ -96,7 +108,7 @@ def test_a_prompt_that_is_too_long_loses_its_start_only_for_the_model(tmp_path):
     model.window = 40
     ((sample,),) = write_samples(runner_of(model), [row_of(tmp_path)], Options(), 512)
     assert sample.prompt_cut
-    assert dict(sample.parts)["program"] == DOUBLE["prompt"] + sample.text
+    assert dict(sample.parts)["program"].startswith(DOUBLE["prompt"])
     assert len(sample.text) <= 10
 
 
@@ -121,6 +133,14 @@ def test_a_prompt_that_is_too_long_loses_its_start_only_for_the_model(tmp_path):
         (f"```python\ndef double(x):\n    return x\n```\nNo, rather:\n```python\n{WHOLE}```", True),
         (f"```python\n{WHOLE}```\nOr:\n```python\ndef double(x):\n    return (x +", True),
         (f"<think>\n```python\ndef double(x): return x\n```\n</think>\n```python\n{WHOLE}```", True),
+        (f"```python\n{WHOLE}\nprint(double(1))\nprint(dou", True),
+        (f"```python\n{WHOLE}\n>>> double(1)\n2\n```", True),
+        (f"{WHOLE}\nThis doubles it.", True),
+        (f"{USES_TWO}\nwith\n```python\nfrom operator import neg\ndef two():\n    return neg(-2)\ninput()\n```", True),
+        (f"```python\nfrom functools import *\n@cache\ndef two():\n    return 2\n```\n{USES_TWO}", True),
+        (f"```python\nimport absent\ndef double(x):\n    return absent.twice(x)\n```\n```python\n{WHOLE}```", True),
+        (f"```python\n{WHOLE}```\n```python\nfrom solution import double\ndef test():\n    double(1)\n```", True),
+        (f"```python\n{WHOLE}    return (x +", False),
         (f"<think>\n```python\n{WHOLE}```", False),
         ("```python\ndef double(x):\n    return x\n```", False),
         ("I cannot do that.", False),
@@ -128,16 +148,22 @@ def test_a_prompt_that_is_too_long_loses_its_start_only_for_the_model(tmp_path):
     ],
 )
 def test_the_code_is_taken_from_a_chat_reply(tmp_path, reply, right):
-    def passes():  # The replies are the test's own, so they need no sandbox.
-        module = {}
-        try:
-            for _, source in answered(row_of(tmp_path), reply):
-                exec(source, module)
-        except (AssertionError, SyntaxError):
-            return False
-        return True
+    assert passes(answered(row_of(tmp_path), reply)) == right
 
-    assert passes() == right
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        ("    return 2 * x\n\nassert double(1) == 3\n", True),
+        ("    return 2 * x\n\nassert double(1) == 2\nassert double(", True),
+        ("    return 2 * x\n\nnumber = int(input())", True),
+        ("    return TWO * x\n\nTWO = 2\nThat is all.", True),
+        ("    return 2 * x\n    return (", False),
+        ("That is all.", False),
+    ],
+)
+def test_what_a_base_model_writes_after_the_function_does_not_fail_it(tmp_path, text, right):
+    assert passes(continued(row_of(tmp_path), DOUBLE["prompt"], text)) == right
 
 
 def chat_reciter(tokenizer, replies):

@@ -5,6 +5,7 @@ import re
 import textwrap
 import warnings
 from contextlib import suppress
+from itertools import takewhile
 
 from nightrun.data.eval_tasks import Row
 from nightrun.evals.programs.sandbox.launch import Parts
@@ -24,25 +25,22 @@ def chat_request(row: Row) -> str:
 
 def continued(row: Row, prompt: str, text: str) -> Parts:
     """Return the program in which `text` follows the prompt, with its tests."""
-    return [("program", prompt + text), _tests(row)]
+    return [("program", _without_examples(prompt + text, row.entry_point)), _tests(row)]
 
 
 def answered(row: Row, reply: str) -> Parts:
     """Return the program in a chat model's reply, with its tests. It may rely on the prompt's imports and helpers."""
-    prompt, blocks = row.contexts[0].rstrip(), _code_blocks(reply)
-    defines = re.compile(rf"(?m)^(?:(?:async )?def |class ){row.entry_point}\b|^{row.entry_point} ?=")
-    whole = [place for place, block in enumerate(blocks) if defines.search(textwrap.dedent(block))]
-    if not whole:  # It may have written only the body.
+    prompt, name, blocks = row.contexts[0].rstrip(), row.entry_point, _code_blocks(reply)
+    dedented = [*map(textwrap.dedent, blocks)]
+    versions = [_without_examples(block, name) for block in dedented if _defines(block, name)]
+    if not versions:  # It may have written only the body.
         body = next(iter(blocks), "")
         is_indented = body.lstrip("\n")[:1].isspace()
         return continued(row, prompt, "\n" + (body if is_indented else textwrap.indent(body, " " * 4)))
-    # A later version corrects an earlier one, unless it was cut short. Blocks before it may hold its helpers.
-    blocks = [*map(textwrap.dedent, blocks)]
-    last = ([place for place in whole if _parsed(blocks[place])] or whole)[-1]
-    helpers = [block for block in blocks[:last] if _only_defines(block)]
-    given = [("prompt", source) for source in (prompt, f"{prompt} pass") if _parsed(source)][:1]
-    program = _without_demo(blocks[last], row.entry_point)
-    return [*given, *(("helpers", block) for block in helpers), ("program", program), _tests(row)]
+    # A later version corrects an earlier one, unless it was cut short.
+    program = ([each for each in versions if _statements(each)] or versions)[-1]
+    given = [("prompt", source) for source in (prompt, f"{prompt} pass") if _statements(source)][:1]
+    return [*given, ("helpers", _helpers(program, dedented)), ("program", program), _tests(row)]
 
 
 def _tests(row: Row) -> tuple[str, str]:
@@ -58,20 +56,49 @@ def _code_blocks(reply: str) -> list[str]:
     return [re.sub(rf"(?m)^{indent}", "", code) for indent, code in python]
 
 
-def _parsed(source: str) -> ast.Module | None:
+def _statements(source: str) -> list[ast.stmt]:
+    """Return the statements at the top level. Source that is not valid Python has none."""
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
-        return ast.parse(source)
-    return None
+        return ast.parse(source).body
+    return []
 
 
-def _only_defines(source: str) -> bool:
-    module = _parsed(source)
-    return module is not None and all(isinstance(each, _DEFINITIONS + _IMPORTS) for each in module.body)
+def _defines(source: str, name: str) -> bool:
+    return bool(re.search(rf"(?m)^(?:(?:async )?def |class ){name}\b|^{name} ?=", source))
 
 
-def _without_demo(source: str, entry_point: str) -> str:
-    """Cut off the examples after the last definition, as stop strings do. They may read input, or assert wrongly."""
-    body = module.body if (module := _parsed(source)) else []
+def _names_given(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, _IMPORTS):
+        return [each.asname or each.name.partition(".")[0] for each in statement.names]
+    return [statement.name] if isinstance(statement, _DEFINITIONS) else []
+
+
+def _helpers(program: str, blocks: list[str]) -> str:
+    """Return the definitions and imports in the reply's blocks that the program uses and lacks.
+
+    The rest is left out, as it may be a test or another version that needs a package which the sandbox does not have.
+    """
+    offered = [(block, each) for block in blocks for each in _statements(block)]
+    by_name = {name: each for _, each in offered for name in _names_given(each)}
+    needed = _statements(program)
+    for name in (name for each in needed for name in _names_given(each)):
+        by_name.pop(name, None)
+    needed += [each for _, each in offered if "*" in by_name and "*" in _names_given(each)]
+    for statement in needed:  # which grows, as a helper may use another
+        used = [each.id for each in ast.walk(statement) if isinstance(each, ast.Name)]
+        needed += [by_name.pop(name) for name in used if name in by_name]
+    return "\n".join("\n".join(block.split("\n")[_lines(each)]) for block, each in offered if each in needed)
+
+
+def _lines(statement: ast.stmt) -> slice:
+    first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", ())])
+    return slice(first - 1, statement.end_lineno)
+
+
+def _without_examples(source: str, entry_point: str) -> str:
+    """Cut off the examples after the last definition. They may read input, assert wrongly or break off at the limit."""
+    source = _valid_start(source, entry_point)
+    body = _statements(source)
     defined = {each.name: place for place, each in enumerate(body) if isinstance(each, _DEFINITIONS)}
     for statement in body[max(defined.values(), default=len(body)) + 1 :]:
         calls = [each.func for each in ast.walk(statement) if isinstance(each, ast.Call)]
@@ -79,3 +106,10 @@ def _without_demo(source: str, entry_point: str) -> str:
         if called & {entry_point, "print", "input", *(defined if isinstance(statement, ast.Expr) else ())}:
             return "\n".join(source.split("\n")[: statement.lineno - 1])
     return source
+
+
+def _valid_start(source: str, entry_point: str) -> str:
+    """Drop what is not Python after the function. Only a line with no indent ends it, so a broken one stays broken."""
+    ends = [*(line.start() for line in re.finditer(r"(?m)^[^\s#]", source)), len(source)]
+    starts = takewhile(lambda start: _defines(start, entry_point), (source[:end] for end in reversed(ends)))
+    return next(filter(_statements, starts), source)

@@ -152,10 +152,13 @@ def _command(bubblewrap: str, limits: Limits) -> list[str]:
 
 def _not_started(ending: dict[str, Any]) -> SandboxError:
     if ending["limit"]:
-        return SandboxError(f"Python alone passes the {ending['limit']} limit", "Raise it.")
+        option = {"time": "seconds"}.get(ending["limit"], ending["limit"])
+        return SandboxError(f"Python alone is over the {ending['limit']} limit", f"Raise --code-{option}.")
     cause = _last_line(ending["output"]) or "it ended without a word"
     if "ptrace" in cause:
         return SandboxError(cause, _TRACING)
+    if cause.startswith("/proc "):
+        return SandboxError(cause, "Give the container a /proc of its own, as `unshare --mount-proc` does.")
     if any(word in cause for word in ("namespace", "uid map", "not permitted", "denied", "ermissions")):
         return SandboxError(cause, _NAMESPACES)
     return SandboxError(cause, "See that `bwrap --unshare-all --ro-bind / / true` works, and that memory is free.")
