@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,7 @@ from helpers.harness import is_gone, wait_until
 
 import nightrun
 from nightrun.evals.programs.sandbox.launch import Limits, Sandbox, SandboxError
+from nightrun.evals.programs.sandbox.warden import OverLimit, Usage
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
@@ -103,7 +106,7 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def sandbox():
+def sandbox(bubblewrap):
     return Sandbox(Limits(seconds=600))
 
 
@@ -117,8 +120,9 @@ def as_nobody():
 
 
 @pytest.mark.parametrize("user", ["this", "nobody"])
-def test_a_program_past_a_limit_fails_alone_and_harms_nothing(folder, user):
+def test_a_program_past_a_limit_fails_alone_and_harms_nothing(folder, user, need_bubblewrap):
     python, identity = as_nobody() if user == "nobody" else (sys.executable, {})
+    need_bubblewrap(**identity)
     with socket.create_server(("127.0.0.1", 0)) as server, open(folder / "own.txt") as inherited:
         cases = programs(folder, server.getsockname()[1])
         done = subprocess.run(
@@ -146,20 +150,14 @@ def test_time_is_counted_running_or_asleep_and_in_every_process():
         assert brief.run([("program", source)]) == "time limit"
 
 
-@pytest.mark.slow
 def test_waiting_for_a_core_is_not_counted():
-    brief, cores = Sandbox(Limits(seconds=1)), os.sched_getaffinity(0)
-    # It shares one core with three rivals, until twice its limit has gone by.
-    patient = "import os, time\nos.nice(19)\nend = time.monotonic() + 2\nwhile time.monotonic() < end: pass"
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        with ThreadPoolExecutor(3) as pool:
-            rival = Sandbox(Limits(seconds=30))
-            rivals = [pool.submit(rival.run, [("rival", patient.replace("+ 2", "+ 4"))]) for _ in range(3)]
-            assert brief.run([("program", patient)]) == "passed"
-        assert [each.result() for each in rivals] == ["passed"] * 3
-    finally:
-        os.sched_setaffinity(0, cores)
+    # A thread that looks at itself is ready to run. However long that lasts, only its processor time counts.
+    usage = Usage(threading.get_native_id(), {"seconds": time.thread_time() + 1000})
+    usage.check_time(passed=10**6)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as asleep:
+        wait_until(lambda: psutil.Process(asleep.pid).status() == psutil.STATUS_SLEEPING)
+        with pytest.raises(OverLimit, match="time"):
+            Usage(asleep.pid, {"seconds": 1000}).check_time(passed=10**6)
 
 
 def test_numpy_and_a_pool_work_and_chance_is_the_same_each_time(sandbox):
