@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -23,6 +24,7 @@ from nightrun.errors import InputError
 
 END = "<|endoftext|>"
 GOOD, BAD = talk("Hi", "Hello."), talk("Hi", "Go.")
+SYSTEM = {"role": "system", "content": "s"}
 LAYOUTS = {
     "texts": {"prompt": "Hi", "chosen": "Hello.", "rejected": "Go."},
     "whole lists": {"chosen": GOOD, "rejected": BAD},
@@ -42,6 +44,18 @@ LAYOUTS = {
     },
     "HH-RLHF": {"chosen": "\n\nHuman: Hi\n\nAssistant: Hello.", "rejected": "\n\nHuman: Hi\n\nAssistant: Go."},
     "HH-RLHF, split": {"prompt": "\n\nHuman: Hi\n\nAssistant:", "chosen": "Hello.", "rejected": "Go."},
+    "HH-RLHF, split before the space": {
+        "prompt": "\n\nHuman: Hi\n\nAssistant:",
+        "chosen": " Hello.",
+        "rejected": " Go.",
+    },
+    "HH-RLHF and its prompt": {
+        "prompt": "Hi",
+        "chosen": "\n\nHuman: Hi\n\nAssistant: Hello.",
+        "rejected": "\n\nHuman: Hi\n\nAssistant: Go.",
+    },
+    "a listed input": {"input": GOOD[:1], "chosen": "Hello.", "rejected": "Go."},
+    "Capybara": {"conversation": [{"input": "Hi", "output": "Hey."}], "prompt": "Hi", "chosen": GOOD, "rejected": BAD},
     "OpenAI": {"input": {"messages": GOOD[:1]}, "preferred_output": GOOD[1:], "non_preferred_output": BAD[1:]},
 }
 EXPECTED = {
@@ -77,6 +91,20 @@ def test_only_the_answers_after_the_shared_turns_are_trained(write):
     assert all(side["text"].startswith("System:\ns\nUser:\na") for side in pair.values())
 
 
+@pytest.mark.parametrize(
+    "form", ['{"from": "%s", "to": "Rome"}', '[{"role": "%s"}]', '{"m": {"role": "%s", "value": 1}}']
+)
+def test_an_answer_in_json_is_text(write, form):
+    (pair,) = shown(write("a.jsonl", jsonl([{"prompt": "Hi", "chosen": form % "a", "rejected": form % "b"}])))
+    assert pair["chosen"]["trained"] == [form % "a" + END]
+
+
+def test_a_file_with_no_chosen_answer_is_not_pairs(write):
+    flags = {"chosen": "", "rejected": "yes"}
+    assert shown(write("a.jsonl", jsonl([{"text": "Hi"} | flags]))) == [{"text": "Hi"}]
+    assert shown(write("b.jsonl", jsonl([{"messages": GOOD} | flags]))) == [EXPECTED["chosen"]]
+
+
 def test_pairs_without_a_preference_are_dropped_and_counted(write):
     usual, report = LAYOUTS["texts"], Report(files=0, bytes=0)
     records = [usual | {"chosen": " "}, usual | {"rejected": ""}, usual | {"chosen": "Go."}, usual | {"train": False}]
@@ -95,6 +123,11 @@ def test_pairs_without_a_preference_are_dropped_and_counted(write):
         ({"chosen": GOOD, "rejected": talk("Hi", "Hello.", "a", "b")}, "they part at message 3"),
         ({"chosen": GOOD, "rejected": GOOD[:1]}, "'rejected' has no message of the assistant"),
         ({"prompt": talk("Ho"), "chosen": GOOD, "rejected": BAD}, "other messages than its prompt"),
+        (LAYOUTS["texts"] | {"messages": talk("a", "b")}, "'prompt' is in none of its messages"),
+        ({"prompt": "Hi", "chosen": [SYSTEM, *GOOD[1:]], "rejected": [SYSTEM, *BAD[1:]]}, "other messages than its"),
+        ({"prompt": "Hi", "chosen": str(numpy.array(GOOD)), "rejected": str(numpy.array(BAD))}, "is not JSON"),
+        (LAYOUTS["texts"] | {"prompt": str(numpy.array(talk(*"abc")))}, "'prompt' looks like messages"),
+        ({"prompt": "Hi", "chosen": json.dumps(GOOD), "rejected": "[]"}, "'rejected' has no message"),
         (LAYOUTS["texts"] | {"reasoning": "hm, well"}, "could belong to either answer"),
         (LAYOUTS["texts"] | {"images": ["a.png"]}, "only text is trained on"),
     ],

@@ -56,7 +56,7 @@ def is_a_form(names: set[str]) -> bool:
 def is_a_pair(fields: dict[str, Any]) -> bool:
     """Whether these fields are a better and a worse answer."""
     return any(
-        all(isinstance(fields.get(name), str | list | dict) for name in pair) and (fields[pair[0]] or fields[pair[1]])
+        all(isinstance(fields.get(name), str | list | dict) for name in pair) and fields[pair[0]]
         for pair in PREFERENCES
     )
 
@@ -71,7 +71,8 @@ def conversation_in(record: dict[str, Any], place: str, *, columnar: bool = Fals
         listed = first_filled(fields, TURNS)
         if not listed or (fields[listed] == "" and first_filled(fields, PROMPTS)):
             return list(_prompt_and_answer(fields, record, tool_lists))
-        _refuse_stray_answer(turns := _listed(fields, listed, tool_lists), fields)
+        # A `prompt` may be what generated the messages.
+        refuse_stray_texts(turns := _listed(fields, listed, tool_lists), fields, ("instruction", *_ANSWERS))
         return turns
 
     conversation = conversation_of(fields, place, read_turns)
@@ -221,9 +222,9 @@ def _refuse_stray_context(turns: list[Turn], fields: dict[str, Any]) -> None:
             raise _stray(name)
 
 
-def _refuse_stray_answer(turns: list[Turn], fields: dict[str, Any]) -> None:
-    """Refuse an instruction or answer that no message repeats. A `prompt` may be what generated the messages."""
-    for name in ("instruction", *_ANSWERS):
+def refuse_stray_texts(turns: list[Turn], fields: dict[str, Any], names: tuple[str, ...]) -> None:
+    """Refuse a text in one of these fields that no message repeats."""
+    for name in names:
         if isinstance(given := fields.get(name), str) and (text := _letters(given)):
             said = filter(None, (_letters(each) for turn in turns for each in turn.texts))
             if not any(text in each or each in text for each in said):

@@ -28,6 +28,7 @@ _ABOUT_THE_LOSS = re.compile(
     r"|^(labels|targets)$|^(prompt|response|answer|completion|output|target)_(ids|tokens|len|length|start)$"
 )
 _CONVERSATIONS = {"messages", "conversations", "conversation", "chosen", "rejected"}
+_CONVERSATIONS |= {"chosen_response", "response_chosen", "preferred_output"}
 _PROMPTS, _ANSWERS = {"prompt", "instruction"}, {"response", "completion", "output"}
 
 
