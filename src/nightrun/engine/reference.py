@@ -34,25 +34,31 @@ class ReferenceScorer:
         self._passes, self._group, self._control = passes, passes.group, passes.control
         self._auditor, self._fingerprint, self._signature = auditor, fingerprint, signature
 
-    def complete(self, state: TrainState, last_step: int) -> None:
-        if not (sets := self._passes.feed.reference_sets(last_step)):
-            return
+    def complete(self, state: TrainState, last_step: int) -> bool:
+        """Return False if another group is to go on with it. Workers come and go between rounds as between steps."""
+        sets = self._passes.feed.reference_sets(last_step)
         self._share_tables(sets)
         if not (lacking := [each for each in sets if each.table.batches < each.batches]):
-            return
+            return True
         began = saved_at = time.monotonic()
         self._report(sets)
         with _starting_weights(state, self._passes):
             for each in lacking:
                 while each.table.batches < each.batches:
                     self._score_round(state, each)
-                    is_due = each.table.batches == each.batches or time.monotonic() - saved_at > _SAVE_SECONDS
-                    if is_due and self._group.rank == 0:
-                        with self._control.heartbeat.in_phase(Phase.LOAD):
-                            each.table.save()
+                    if each.table.batches == each.batches or time.monotonic() - saved_at > _SAVE_SECONDS:
+                        self._save(each)
                         saved_at = time.monotonic()
                     self._report(sets)
+                    if any(row[0] for row in self._group.gather([self._control.next_order is not None])):
+                        return False
         print(f"scored the reference in {time.monotonic() - began:.1f} s")
+        return True
+
+    def _save(self, source: ReferenceSet) -> None:
+        if self._group.rank == 0:
+            with self._control.heartbeat.in_phase(Phase.LOAD):
+                source.table.save()
 
     def _report(self, sets: Sequence[ReferenceSet]) -> None:
         if self._group.rank == 0:
@@ -72,6 +78,7 @@ class ReferenceScorer:
                 source = max(range(len(rows)), key=lambda rank: rows[rank][0])
                 words = torch.from_numpy(each.table.words * (self._group.rank == source))
                 each.table.words[:] = self._group.sum(words).numpy()
+            self._save(each)  # the last group may have broken before it did, and a spare has only the file
 
     def _score_round(self, state: TrainState, source: ReferenceSet) -> None:
         first, size = source.table.batches, self._group.size
@@ -112,6 +119,7 @@ class ReferenceScorer:
         words[-1] = stopped.any()
         words[:] = self._group.sum(torch.from_numpy(words)).numpy()
         if words[-1]:
+            self._save(source)
             raise StopWanted
         return parts
 

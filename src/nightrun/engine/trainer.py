@@ -99,7 +99,8 @@ class Trainer:
     def run(self) -> None:
         """Train until the run finishes or stops, or the group must be formed again."""
         try:
-            self._begin()
+            if not self._begin():
+                return
             if self._order.stop:
                 self._stop()
             elif self._train():
@@ -131,8 +132,11 @@ class Trainer:
                 return False
         return True
 
-    def _begin(self) -> None:
-        """Tell the supervisor that the group has formed, and finish the audits and saves that the last one left."""
+    def _begin(self) -> bool:
+        """Tell the supervisor that the group has formed, and finish the audits and saves that the last one left.
+
+        Return whether this group goes on.
+        """
         context, state, history, sync = self._context, self._state, self._history, self._sync
         if state.step < (since := context.task.run_context.source_since):
             raise RunFailed(
@@ -156,7 +160,10 @@ class Trainer:
         if not self._order.stop:  # a stop has little time, so it saves the ledger and leaves the audit to a resume
             self._ledger.redo_if_void(state)
             scorer = ReferenceScorer(self._passes, self._auditor, min(self._fingerprints), self._signature)
-            scorer.complete(state, max(self._last_step, state.step))
+            if not scorer.complete(state, max(self._last_step, state.step)):
+                if state.is_sharded:  # the next group may lack a shard's worker
+                    context.state_manager.after_step(history.settings_after(state.step), group_ends=True)
+                return False
             if self._order.audit and state.counters.audited_step < state.step and self._is_guarded():
                 self._auditor.audit_between_steps(state)
         if context.state_manager.saves:
@@ -164,6 +171,7 @@ class Trainer:
         self._required_checkpoints.write_unfinished_saves()
         if state.step < self._last_step:  # the last group may have broken between validating this step and saving it
             self._required_checkpoints.after_step(context.evaluator.latest, evaluates=True)
+        return True
 
     def _will_save(self) -> bool:
         """Return whether a save is due soon. The leader announces it a step ahead, so the group can audit first."""

@@ -11,6 +11,7 @@ from helpers.chat_files import jsonl, preferences
 from helpers.harness import COMMAND, Run, merged, nightrun
 
 from nightrun import load
+from nightrun.models.layers.loss import CPU_CHUNK_ROWS
 from nightrun.store.run import RunDir
 from nightrun.store.run.journal import read_journal
 
@@ -93,6 +94,20 @@ def test_a_run_that_is_stopped_while_it_scores_the_reference_says_so_and_goes_on
     assert run.wait(75).metrics == [] and run.train().weights == plain.weights
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_an_evicted_worker_is_replaced_while_the_reference_is_scored(dpo, plain, tmp_path, sharding):
+    (many := tmp_path / "many.jsonl").write_text(jsonl(preferences(20_000, seed=3)))
+    run = dpo(cluster={"workers": 2, "spares": 1}, train={"sharding": sharding}).start(f"data.validation={many}")
+    evicted = psutil.Process(run.until_workers(2, spares=1).workers[0]["pid"])
+    evicted.terminate()
+    run.until(lambda: not evicted.is_running(), "the replacement")
+    share = run.until(lambda: run.status.reference_scored, "the scoring")
+    run.until(lambda: run.status.reference_scored != share, "more of it")
+    run.process.terminate()
+    assert run.wait(75).metrics == [] and run.train().weights == plain.weights
+
+
 @pytest.mark.parametrize("kind", ["corrupt", pytest.param("bitflip", marks=pytest.mark.extended)])
 def test_a_node_that_scores_the_reference_wrongly_is_found_before_the_first_step(dpo, plain, kind):
     run = dpo(cluster={"workers": 3}, faults=[{"kind": kind, "step": 1, "rank": 2, "during": "reference"}]).train()
@@ -161,3 +176,17 @@ def test_smollm2_learns_to_prefer_numbers_in_words_with_the_defaults_of_init(tmp
     assert not list(read_journal(run.logbook))
 
     assert likelier_chosen(model, records) <= 4 and likelier_chosen(str(run.path), records) >= 20
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["mpt", "llama", "gpt2"])
+def test_a_head_of_several_chunks_gives_the_same_bits_sharded_in_bf16(dpo, saved, tmp_path, kind):
+    records = [{"prompt": f"{n}", "chosen": "owl " * 9, "rejected": "FOX " * 9} for n in range(40)]
+    (long := tmp_path / "long.jsonl").write_text(jsonl(records))
+    changes = {
+        "model": {"from": str(saved(kind))},
+        "data": {"seq_len": 64, "sources": {"pairs": str(long)}},
+        "train": {"duration": "2 steps", "batch_size": 32, "microbatch_size": 16, "precision": "bf16"},
+    }
+    assert 2 * 16 * len(records[0]["chosen"]) > 2 * CPU_CHUNK_ROWS
+    assert dpo(**changes).train("cluster.workers=2", "train.sharding=full").weights == dpo(**changes).train().weights

@@ -140,6 +140,18 @@ def test_a_short_run_scores_only_what_it_reads_and_nothing_is_read_unscored(job_
         feed.read(12, 1)
 
 
+def test_a_validation_set_that_becomes_a_source_does_not_keep_its_scores(job_of, tmp_path):
+    (more := tmp_path / "more.jsonl").write_text(jsonl(preferences(40)))
+
+    def held_out_table(name, **data):
+        job = job_of(data={"holdout": 0.3, **data}, run_dir=str(tmp_path / name), train={"batch_size": 1})
+        feed = PreferenceTask.for_run(RunContext(job.config, job.for_workers())).make_feed(first_history(job.config))
+        return [each for each in feed.reference_sets(1) if each.name == "more"][-1].table._path.name
+
+    both = {"story": str(tmp_path / "pairs.jsonl"), "more": str(more)}
+    assert held_out_table("set", validation={"more": str(more)}) != held_out_table("source", sources=both)
+
+
 def test_a_stored_table_counts_only_whole_and_under_its_own_fingerprint(tmp_path):
     table = ReferenceTable(path := tmp_path / "reference" / "table", 4)
     table.clear(7)

@@ -241,6 +241,7 @@ def _run_config(job: LanguageModelJob, candidate: Candidate, seed: int) -> Confi
         job.digests,
         job.tokenizer.digest,
         *([job.config.data.pack] if job.corpus.packings else []),
+        *([content["dpo"]] if job.config.dpo else []),
     ]
     name = xxhash.xxh3_64_hexdigest(json.dumps(recipe, sort_keys=True).encode())
     return config_from(

@@ -56,11 +56,13 @@ class PairFeed(TokenFeed):
         self._tables, self._keys = tables, {}
         # A score's bits may depend on the shape of its batch, so a later change of the microbatch does not count.
         self._size = history.settings_after(0).microbatch_size
-        base = config.model.base
+        base, packings = config.model.base, corpus.packings | (corpus.validation.packings if corpus.validation else {})
         run = [base and base.digest, self._size, *(repr(value_at(config, key)) for key in FIXED)]
         for name in (*config.data.sources, *config.data.validation):
+            # The packing is named for the tokens and their split, which changes if a validation set becomes a source.
+            packing = Path(packings[name].path).name
             for is_held_out in (False, True):
-                self._keys[name, is_held_out] = digest_of(run, name, self.dataset.digest_of(name), is_held_out)
+                self._keys[name, is_held_out] = digest_of(run, name, packing, is_held_out)
 
     @property
     def count_per_step(self) -> int:

@@ -53,7 +53,8 @@ def on_reference_scored(turn: Turn, event: ReferenceScored) -> None:
     state = turn.state
     state.reference = event.done, event.total
     if event.done > state.reference_high_water:
-        state.reference_high_water, state.failures = event.done, 0
+        state.reference_high_water, state.failures, state.stalls = event.done, 0, 0
+        state.crashes = tuple(crash for crash in state.crashes if crash.gpu is not None)  # they were in other batches
 
 
 def is_news(state: State, event: StepDone) -> bool:

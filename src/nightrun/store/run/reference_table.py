@@ -23,6 +23,7 @@ class ReferenceTable:
         self._path = path
         self.words = np.zeros(_HEAD + size, np.int64)
         """The whole table as it is stored and sent."""
+        self._stored: int | None = None  # the checksum of the file, as far as this process knows
         self.clear(0)
 
     @property
@@ -57,12 +58,16 @@ class ReferenceTable:
             words = np.frombuffer(read_bytes(self._path), "<i8")
             is_whole = len(words) == len(self.words) and words[0] == _checksum(words)
             if is_whole and fingerprint in (None, words[1]) and words[2] > self.batches:
-                self.words[:] = words
+                self.words[:], self._stored = words, int(words[0])
 
     def save(self) -> None:
+        """Write the file, unless it is known to hold these scores."""
+        if not self.batches or self._stored == self.checksum:
+            return
         with suppress(OSError):  # it only saves time
             self._path.parent.mkdir(exist_ok=True)
             write_atomically(self._path, self.words.astype("<i8").tobytes(), durable=False)
+            self._stored = self.checksum
 
 
 def _checksum(words: NDArray[np.int64]) -> int:
