@@ -154,6 +154,17 @@ def test_a_users_own_task_shows_samples_and_a_chart_for_each_metric(written_run,
     assert "hunter2" not in page.content() and page.locator("img, #injected").count() == 0
 
 
+def test_a_dpo_run_shows_its_accuracy_and_no_perplexity_and_counts_both_sequences(written_run, serve, page):
+    run = written_run(dpo={"beta": 0.1}, data={"seq_len": 100}, train={"batch_size": 2})
+    run.steps(1, 5, loss=0.5, metrics={"reward_accuracy": 0.75, "reward_margin": 0.4})
+    run.status(step=5, loss=0.5, val_step=5, val_loss=0.6, val_metrics={"reward_accuracy": 0.625})
+    page.goto(serve(run).url)
+    expect(page.locator("#metrics h3")).to_have_text(["reward_accuracy", "reward_margin"])
+    expect(page.locator("#tiles")).to_contain_text("reward_accuracy0.625")
+    page.get_by_role("button", name="By tokens").click()
+    assert drawn(page, "charts.loss", "x.at(-1)")[0] == 5 * 2 * 200 and "perplexity" not in page.inner_text("body")
+
+
 CONTRASTS = """() => {
   const ctx = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
   const luminance = (...layers) => {

@@ -12,7 +12,7 @@ _LARGEST_NUMBER = 1e300  # leaves room for sums
 _METRIC_NAME = re.compile(r"[\w ,@.-]{1,64}")
 _MOST_METRICS, _MOST_CATEGORIES = 32, 8
 # Named one by one, so that a section which is added later stays private until it is listed.
-_SHOWN = ("seed", "task", "model", "data", "train", "optimizer", "checkpoint", "cluster", "guard", "eval")
+_SHOWN = ("seed", "task", "model", "data", "dpo", "train", "optimizer", "checkpoint", "cluster", "guard", "eval")
 
 
 def number(value: Any) -> float | None:
