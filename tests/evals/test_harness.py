@@ -10,7 +10,16 @@ import pytest
 import torch
 from helpers.exportable import save_bpe
 from helpers.harness import nightrun
-from helpers.harness_tasks import CHOICE, WRITING, by_the_harness, without_hub, write_task, write_tasks  # noqa: F401
+from helpers.harness_tasks import (
+    CHOICE,
+    TASKS,
+    WRITING,
+    by_the_harness,
+    without_hub,  # noqa: F401
+    write_shipped_tasks,
+    write_task,
+    write_tasks,
+)
 from helpers.hf_models import save_hf_model
 from helpers.saved_models import random_model, reciting_model, save_run
 from helpers.task_files import story_rows, write_rows
@@ -19,6 +28,7 @@ from nightrun import InputError
 from nightrun.data.tokenizers.loading import load_tokenizer
 from nightrun.errors import NightrunError
 from nightrun.evals import pack_reader
+from nightrun.evals.harness import task_set
 from nightrun.evals.harness.encoding import check_tokenizer_files
 from nightrun.evals.harness.process import HarnessProcess
 from nightrun.evals.harness.task_set import HarnessTaskSet
@@ -28,10 +38,12 @@ from nightrun.evals.packs import Text, with_trunks
 from nightrun.evals.runner import Hardware, Runner
 from nightrun.export.hf.exporting import export_huggingface
 from nightrun.models.loading.sources import Source, read_source
+from nightrun.observe.scores import describe_scores
 from nightrun.store.relative_paths import relative_paths
 
 pytestmark = pytest.mark.usefixtures("without_hub")
 NAMES = ["both", "choice", "cloze", "prefixed", "rolling", "writing"]
+FIRST_LETTER = {"name": "letter", "filter": [{"function": "regex", "regex_pattern": "(.)"}, {"function": "take_first"}]}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     "{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
@@ -54,14 +66,14 @@ def source_of(module):
 
 def assert_same(ours, theirs):
     scores = {name.removeprefix("harness:"): each for name, each in ours.tasks.items()}
-    scores |= scores["both"]["categories"]
+    scores |= scores.get("both", {}).get("categories", {})
     assert scores.keys() == theirs["results"].keys()
     for name, result in theirs["results"].items():
         for key, value in result.items():
             metric, _, filter_name = key.partition(",")
             if filter_name:
                 plain = metric.removesuffix("_stderr")
-                own = plain + (f",{filter_name}" if name == "writing" else "") + metric[len(plain) :]
+                own = plain + (f",{filter_name}" if name in ("writing", "gsm8k") else "") + metric[len(plain) :]
                 assert scores[name][own] == (None if value == "N/A" else pytest.approx(value, rel=1e-3)), (name, key)
     for name, logged in theirs["samples"].items():
         assert scores[name]["shots"] == theirs["n-shot"][name]
@@ -135,12 +147,27 @@ def test_a_run_has_the_scores_of_its_export_beside_other_tasks_and_models(folder
     assert [len((tmp_path / name).read_text().splitlines()) for name in ("samples", "answers")] == [2 * 19, 2 * 7]
 
 
+@pytest.mark.slow
+def test_tasks_that_come_with_the_harness_have_its_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(task_set, "_RESAMPLES", 1000)
+    save_hf_model(tmp_path, "llama", max_position_embeddings=300, initializer_range=0.5)
+    names = write_shipped_tasks(tmp_path)
+    ours = score(HarnessTaskSet([f"harness:{tmp_path}"], Options(shots=2, answer_tokens=6)), tmp_path)
+    options = {"num_fewshot": 2, "gen_kwargs": {"max_gen_toks": 6}, "bootstrap_iters": 1000}
+    assert_same(ours, by_the_harness(tmp_path, tmp_path, names, **options))
+
+
 def test_right_answers_sampling_and_a_damaged_model(tmp_path):
     fixed = WRITING | {"doc_to_text": "a", "doc_to_target": "{{'bc' if gold else 'b'}}"}
     write_task(tmp_path, "fixed", fixed)
     drawn = {"until": [], "do_sample": True, "temperature": 50, "top_k": 3, "max_gen_toks": 4}
     write_task(tmp_path, "drawn", fixed | {"repeats": 3, "generation_kwargs": drawn})
     write_task(tmp_path, "choice", CHOICE)
+    write_task(tmp_path, "member", fixed | {"filter_list": [TASKS["writing"]["filter_list"][0], FIRST_LETTER]})
+    by_letter = [{"metric": "exact_match", "filter_list": "letter"}]
+    (tmp_path / "group.yaml").write_text(
+        json.dumps({"group": "group", "task": ["member"], "aggregate_metric_list": by_letter})
+    )
     tasks, model = HarnessTaskSet([f"harness:{tmp_path}"], Options()), reciting_model([*b"abc\nd"])
     found = score(tasks, source_of(model))
     greedy, sampled = (
@@ -149,7 +176,15 @@ def test_right_answers_sampling_and_a_damaged_model(tmp_path):
     assert {(line["answer"], line["final"], line["cut"]) for line in greedy} == {("bc", "bc", False)}
     assert 0 < found.tasks["harness:fixed"]["exact_match"] == sum(line["right"] for line in greedy) / 7 < 1
     assert len(sampled) == 21 and len({line["answer"] for line in sampled}) > 5
-    assert [each["sampled"] for each in found.tasks.values()] == [False, True, False]
+    assert [name for name, each in found.tasks.items() if each["sampled"]] == ["harness:drawn"]
+    # A member is shown by its group's filter, and not by its own first one.
+    group = found.tasks["harness:group"]
+    assert group["exact_match"] == pytest.approx(1 - found.tasks["harness:fixed"]["exact_match"])
+    summary = {"model": "model", "step": None, "tasks": {"group": group}, "texts": {}, "average": None}
+    for summaries in ([summary], [summary, summary]):
+        rows = [line.split() for line in describe_scores(summaries).splitlines()]
+        whole, member = (next(row for row in rows if row[:1] == [name]) for name in ("group", "member"))
+        assert whole[-2:] == member[-2:] and member[3] == "0.0"
     assert score(tasks, source_of(model), workers=2) == found
     model.head_weight().data.fill_(torch.nan)
     damaged = score(tasks, source_of(model)).tasks

@@ -1,6 +1,7 @@
 """Tasks of lm-evaluation-harness that read local files, and the harness's own results on them."""
 
 import random
+from importlib.metadata import distribution
 
 import pytest
 import yaml
@@ -74,6 +75,50 @@ def write_tasks(folder):
         write_task(folder, name, config)
     (folder / "both.yaml").write_text(yaml.safe_dump(GROUP))
     return folder
+
+
+def write_shipped_tasks(folder):
+    """Gives some of the harness's own tasks local rows, in the form of their datasets. Returns their names."""
+    draw = random.Random(0)
+
+    def text():
+        return " ".join(map(draw.choice, (WHO, DOES, WHAT)))
+
+    def four():
+        return [*draw.sample(WHAT, 3), text()]
+
+    row_of = {
+        "hellaswag/hellaswag": lambda: {
+            "activity_label": "Owls",
+            "ctx_a": f"[title] {text()}",
+            "ctx_b": text(),
+            "endings": four(),
+            "label": str(draw.randrange(4)),
+        },
+        "winogrande/default": lambda: {"sentence": f"{text()} _ won", "option1": "Al", "option2": "Bo", "answer": "2"},
+        "lambada/lambada_openai": lambda: {"text": text()},
+        "mmlu/default/mmlu_anatomy": lambda: {"question": text(), "choices": four(), "answer": draw.randrange(4)},
+        "gsm8k/gsm8k": lambda: {"question": text(), "answer": f"{text()}\n#### 3"},
+        "wikitext/wikitext": lambda: {"page": " @-@ ".join(text() for _ in range(20))},
+        "triviaqa/default": lambda: {"question": text(), "answer": {"aliases": four()}},
+        "truthfulqa/truthfulqa_mc2": lambda: {
+            "question": text(),
+            "mc2_targets": {"choices": four(), "labels": [1, 1, 0, 0]},
+        },
+    }
+    names = [path.partition("/")[0] for path in row_of]
+    for name, (path, row) in zip(names, row_of.items(), strict=True):
+        rows = str(write_rows(folder / f"{name}.jsonl", [row() for _ in range(4)]))
+        config = {
+            "include": str(distribution("lm_eval").locate_file(f"lm_eval/tasks/{path}.yaml")),
+            "task": name,
+            "tag": [],
+            "dataset_path": "json",
+            "dataset_name": None,
+            "dataset_kwargs": {"data_files": dict.fromkeys(("train", "validation", "test", "dev"), rows)},
+        }
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
+    return names
 
 
 @pytest.fixture(scope="module")

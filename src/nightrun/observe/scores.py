@@ -28,6 +28,17 @@ def main_metric(task: Summary) -> str:
     return task.get("main_metric") or "acc"
 
 
+def categories_of(task: Summary) -> dict[str, Summary]:
+    """Return the parts of a task. One that has its main metric as `METRIC,FILTER` gets it under the task's name too."""
+    main, parts, found = main_metric(task), task.get("categories"), dict[str, Summary]()
+    for name, part in parts.items() if isinstance(parts, dict) else ():
+        if isinstance(part, dict):  # a journal may be damaged
+            own = str(part.get("main_metric"))
+            renamed = {main: part.get(own), f"{main}_stderr": part.get(f"{own}_stderr")}
+            found[name] = part | renamed if own.startswith(f"{main},") else part
+    return found
+
+
 def is_share(metric: str) -> bool:
     """Whether a metric is a share of right answers, from 0 to 1, and so is shown in percent."""
     return bool(re.match(r"(average|acc|exact_match|pass_at)(?![a-z])", metric))
@@ -89,10 +100,6 @@ def _about(task: Summary) -> list[str]:
     ]
 
 
-def _categories(task: Summary) -> Mapping[str, Summary]:
-    return task.get("categories") or {}
-
-
 def _shown_metrics(tasks: Sequence[Summary]) -> list[str]:
     """Return the main metric, and then every other one that has a figure."""
     found = (metric for task in tasks for metric in metric_names(task) if task[metric] is not None)
@@ -113,7 +120,7 @@ def _one_model(summary: Summary) -> Iterator[list[str]]:
         metrics = _shown_metrics(list(tasks.values()))
         rows = [["task", "shots", "rows", "chance", *metrics]]
         for name, task in tasks.items():
-            for label, scores in ((name, task), *((f"  {each}", part) for each, part in _categories(task).items())):
+            for label, scores in ((name, task), *((f"  {each}", part) for each, part in categories_of(task).items())):
                 rows.append([label, *_about(scores), *(_figure(scores, metric) for metric in metrics)])
         if len(groups) == 1 and _has_average(summary):
             rows.append([_AVERAGE, "", "", "", _figure(summary, "average"), *[""] * (len(metrics) - 1)])
@@ -152,9 +159,9 @@ def _task_rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:
         for metric in _shown_metrics(tasks):
             yield [*lead, metric, *(_figure(task, metric) for task in tasks)]
             lead = [""] * len(lead)
-        for category, scores in _categories(first).items():
+        for category, scores in categories_of(first).items():
             metric = scores.get("main_metric") or main
-            figures = (_figure(_categories(task).get(category, {}), metric) for task in tasks)
+            figures = (_figure(categories_of(task).get(category, {}), metric) for task in tasks)
             yield [f"  {category}", *_about(scores), metric, *figures]
     if _has_average(summaries[0]):
         yield [_AVERAGE, "", "", "", "", *(_figure(each, "average") for each in summaries)]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nightrun.observe.scores import is_share, main_metric, metric_names
+from nightrun.observe.scores import categories_of, is_share, main_metric, metric_names
 from nightrun.privacy import without_commands, without_credentials, without_secret_arguments
 
 _LARGEST_NUMBER = 1e300  # leaves room for sums
@@ -53,7 +53,7 @@ def _task(scores: dict[str, Any]) -> dict[str, Any]:
     metrics = [name for name in metric_names(scores) if _METRIC_NAME.fullmatch(name)][:_MOST_METRICS]
     main = main_metric(scores) if main_metric(scores) in metrics else "acc"
     figures = _numbers("shots", "rows", "total_rows", "chance", *metrics, *(f"{name}_stderr" for name in metrics))
-    categories = shaped(scores.get("categories"), {str: {main: float}})
+    categories = shaped(categories_of(scores), {str: {main: float}})
     return shaped(scores, figures | _texts("form")) | {
         "main_metric": main,
         "metrics": [[name, is_share(name)] for name in metrics if number(scores[name]) is not None],

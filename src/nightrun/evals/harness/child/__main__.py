@@ -18,7 +18,9 @@ class _Warnings(logging.Handler):
         self.lines: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append(record.getMessage().strip().partition("\n")[0][:300])
+        line = record.getMessage().strip().partition("\n")[0][:300]
+        if "is not. using default" not in line:  # its own tasks, such as wikitext, rely on these defaults
+            self.lines.append(line)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """One `harness:` argument in the harness's process. The parent calls the methods of `Entry` by name."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ class Entry:
 
     def __init__(self) -> None:
         self._loaded: Json = {}
-        self._samples: dict[str, list[int]] = {}
+        self._samples: dict[str, Sequence[int]] = {}
 
     def load(self, name: str, path: str | None, shots: int | None, seed: int | None) -> list[Json]:
         """Fetch the data. Return each task or group that gets a score of its own, with the tasks that it holds."""
@@ -64,7 +64,9 @@ class Entry:
         """Word each task's requests for these rows. `chat` has a chat template and its variables."""
         random.setstate(self._generators[0])
         np.random.set_state(self._generators[1])
-        self._samples, found = rows, {}
+        # The harness looks each row up in these, which in a list of all rows would take quadratic time.
+        self._samples = {name: range(len(each)) if _are_first(each) else each for name, each in rows.items()}
+        found = {}
         for name, task in self._loaded["tasks"].items():
             task.set_fewshot_seed(self._seed)
             task.build_all_requests(
@@ -124,8 +126,12 @@ class Entry:
         return marking.mark(self._loaded, responses, self._samples, resamples)
 
 
-def _selection(rows: list[int]) -> Json:
-    return {"limit": len(rows)} if rows[-1] == len(rows) - 1 else {"samples": set(rows)}
+def _are_first(rows: Sequence[int]) -> bool:
+    return rows[-1] == len(rows) - 1
+
+
+def _selection(rows: Sequence[int]) -> Json:
+    return {"limit": len(rows)} if _are_first(rows) else {"samples": set(rows)}
 
 
 def _arguments(request: Instance) -> list[Any]:

@@ -45,7 +45,7 @@ def _members(group: Group) -> list[str]:
     return list(dict.fromkeys(inner + [task.task_name for task in group.get_all_tasks()]))
 
 
-def mark(loaded: Json, responses: dict[str, list[list[Any]]], samples: dict[str, list[int]], resamples: int) -> Json:
+def mark(loaded: Json, responses: dict[str, list[list[Any]]], samples: Json, resamples: int) -> Json:
     """Return the `scores` of each task and group, what each group holds, and the marks of the generated `answers`."""
     tasks, by_request = loaded["tasks"], {}
     for name, task in tasks.items():
@@ -58,19 +58,22 @@ def mark(loaded: Json, responses: dict[str, list[list[Any]]], samples: dict[str,
         for task in tasks.values():
             del task.build_all_requests
     results, scores, answers, chances = output["results"], {}, {}, {}
-    for name, task in tasks.items():
-        main = _main_key(results[name])
-        chances[name] = {"sample_len": results[name]["sample_len"], main: _chance(task, main, results[name])}
-        scores[name] = {"form": task.OUTPUT_TYPE, "chance": chances[name][main], **_flat(results[name])}
-        answers[name] = _answers(output["samples"][name], main) if task.OUTPUT_TYPE == "generate_until" else []
     groups = {name: group for name, group in loaded["groups"].items() if group.has_aggregation}
+    members, reported = {name: _members(group) for name, group in groups.items()}, list(outermost(loaded))
+    mains = {name: _main_key(results[name]) for name in (*tasks, *groups)}
+    for name in reported:  # a member is shown by the metric and the filter that its group's score is made of
+        mains |= {each: mains[name] for each in members.get(name, ()) if mains[name] in results[each]}
+    for name, task in tasks.items():
+        main = mains[name]
+        chances[name] = {"sample_len": results[name]["sample_len"], main: _chance(task, main, results[name])}
+        scores[name] = {"form": task.OUTPUT_TYPE, "chance": chances[name][main], **_flat(results[name], main)}
+        answers[name] = _answers(output["samples"][name], main) if task.OUTPUT_TYPE == "generate_until" else []
     for name, group in groups.items():
-        main = _main_key(results[name])
+        main = mains[name]
         known = all(chances[task.task_name].get(main) is not None for task in group.get_all_tasks())
         chance = group.aggregate(chances).get(main) if known else None
-        scores[name] = {"form": "group", "chance": chance, **_flat(results[name])}
-    members = {name: _members(group) for name, group in groups.items()}
-    return {"outermost": list(outermost(loaded)), "scores": scores, "groups": members, "answers": answers}
+        scores[name] = {"form": "group", "chance": chance, **_flat(results[name], main)}
+    return {"outermost": reported, "scores": scores, "groups": members, "answers": answers}
 
 
 def _keys(result: Json) -> list[str]:
@@ -83,7 +86,7 @@ def _main_key(result: Json) -> str:
     return next((key for name in _ACCURACIES for key in keys if key.startswith(f"{name},")), keys[0] if keys else "")
 
 
-def _flat(result: Json) -> Json:
+def _flat(result: Json, main: str) -> Json:
     """Name each metric as the harness does, but leave out the filter if there is only one."""
     keys, flat = _keys(result), dict[str, Any]()
     several = len({key.partition(",")[2] for key in keys}) > 1
@@ -91,7 +94,7 @@ def _flat(result: Json) -> Json:
         metric, _, filter_name = key.partition(",")
         name = key if several else metric
         flat |= {name: _number(result[key]), f"{name}_stderr": _number(result.get(f"{metric}_stderr,{filter_name}"))}
-        if key == _main_key(result):
+        if key == main:
             flat["main_metric"] = name
     return flat
 

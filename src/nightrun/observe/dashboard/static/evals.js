@@ -10,6 +10,7 @@ const SCORES = new Map([
   ["bits_per_byte", "Bits per byte (lower is better)"],
 ]);
 const SHARES = { format: percent, tick: percentTick };
+const HARNESS = /^harness:/; // goes in a chart's note, as it would leave no room for the name
 
 const panels = new Map(); // by task name, and null for the average
 
@@ -47,6 +48,7 @@ function drawTask(name, scene, lines) {
   const score = named(metrics, scene.score) === undefined ? task.main_metric : scene.score;
   const level = task.chance > 0 ? { value: task.chance, label: "chance" } : null;
   const note = [
+    HARNESS.test(name) && "harness",
     score !== (scene.score || "acc") && (score === "acc" ? "plain accuracy" : score),
     task.form?.replaceAll("_", " "),
     task.shots != null && `${task.shots}-shot`,
@@ -71,7 +73,7 @@ function drawEvals(scene) {
     ? "No evaluation has finished yet."
     : "List task files under eval.tasks to score the model while it trains.";
   byId("evals-card").hidden = !names.length && !isLanguageModel(scene.focus);
-  fillWithPanels(byId("evals"), panels, names, why, (name) => name ?? "Suite average");
+  fillWithPanels(byId("evals"), panels, names, why, (name) => name?.replace(HARNESS, "") ?? "Suite average");
   const scores = ["", ...namesIn(lines.flatMap((line) => line.tasks.map(([, task]) => task.metrics)))];
   const option = (value) => el("option", { value }, SCORES.get(value) ?? value);
   fillIfChanged(byId("score"), scores, () => scores.map(option));
