@@ -72,11 +72,11 @@ def test_checkpoints_side_by_side_are_loaded_one_at_a_time(tmp_path, monkeypatch
     rows = [row | {"category": "ab"[number % 2]} for number, row in enumerate(story_rows("choice", 6))]
     task, text = write_rows(tmp_path / "task.jsonl", rows), write_story(tmp_path / "story.txt", 3)
 
-    def read_alone(name):
+    def read_alone(name, **options):
         assert not any(each() for each in loaded)
         if name.endswith("@10"):  # as a run that is training deletes its old checkpoints
             shutil.rmtree(next((tmp_path / "run" / "checkpoints").glob("*30")), ignore_errors=True)
-        source = read_source(name)
+        source = read_source(name, **options)
         loaded.append(weakref.ref(source.predictor.module))
         return source
 

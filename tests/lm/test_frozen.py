@@ -1,6 +1,10 @@
 """`model.lora.base`: frozen weights in bf16 and NF4, against plain models with the same rounded weights."""
 
 import json
+import shutil
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +16,10 @@ from nightrun import load
 from nightrun.config import model as model_config
 from nightrun.errors import InputError, RunFailed
 from nightrun.export import export_huggingface
+from nightrun.models.loading import sources
 from nightrun.models.loading.builder import PinnedBuilder
 from nightrun.models.loading.pin import pin
+from nightrun.models.loading.sources import read_source
 from nightrun.models.lora import packing
 from nightrun.models.lora.frozen import round_base
 
@@ -127,15 +133,51 @@ def test_exports_peft_and_later_runs_have_the_runs_logits(prepare, source, tmp_p
     if base == "bf16":
         torch.testing.assert_close(unrounded, expected, rtol=0, atol=0.05)
         return
-    for name in (run, exported.path):
-        with pytest.raises(InputError, match=r"was tuned on NF4 weights.*`model.lora.base: bf16`"):
-            prepare(name, run_dir=str(tmp_path / "rounded-twice"), model={"lora": {"base": "nf4"}})
+    with pytest.raises(InputError, match=r"was tuned on NF4 weights.*`model.lora.base: bf16`"):
+        prepare(exported.path, run_dir=str(tmp_path / "rounded-twice"), model={"lora": {"base": "nf4"}})
     if kind == "gpt2":  # The other's odd widths are beyond bitsandbytes' own layer.
         assert 'bnb_4bit_quant_type="nf4"' in (exported.path / "README.md").read_text()
         rounding = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         theirs = AutoPeftModelForCausalLM.from_pretrained(exported.path, quantization_config=rounding)
         error = (theirs.train().requires_grad_(False).apply(no_dropout)(IDS).logits - expected).abs().max()
         assert error < 0.1 * (unrounded - expected).abs().max()  # It leaves the embedding in fp32.
+
+
+@pytest.mark.parametrize(("kind", "keys"), [("gpt2", {"vocab_size": 259}), ("mpt", {})])
+def test_later_stages_on_nf4_train_the_same_adapters_further(prepare, source, tmp_path, kind, keys):
+    origin, lora = shutil.copytree(source(kind), tmp_path / "origin"), {"base": "nf4"}
+    state = started(job := prepare(origin, model={"lora": lora | {"rank": 2, "alpha": 3}, **keys}))
+    moved_and_saved(job, state)
+    for stage in ("second", "third"):
+        earlier, expected = job.config.run_dir, logits_of(state)
+        state = started(job := prepare(earlier, run_dir=str(tmp_path / stage), model={"lora": lora}), seed=1)
+        assert torch.equal(logits_of(state), expected)
+        moved_and_saved(job, state)
+    with pytest.raises(InputError, match=r"`model.lora.rank` is 4, .* they have 2"):
+        prepare(earlier, run_dir=str(tmp_path / "wider"), model={"lora": lora | {"rank": 4}})
+    shutil.rmtree(earlier)
+    assert prepare(earlier, run_dir=job.config.run_dir, model={"lora": lora}).config.model == job.config.model
+    torch.testing.assert_close(load(job.config.run_dir)(IDS), logits_of(state), rtol=0, atol=1e-4)
+    out = export_huggingface(job.config.run_dir, tmp_path / "adapter", adapter=True).path  # which peft checks
+    assert json.loads((out / "adapter_config.json").read_text())["lora_alpha"] == 3
+    if kind != "mpt":  # which is a run, so that the pinned copy has stood for it
+        assert Path(read_source(job.config.run_dir).adapter.base) == origin
+
+
+@pytest.mark.parametrize(("kind", "base"), [("ours", "nf4"), ("mixtral", "nf4"), ("gpt2", "bf16")])
+def test_a_run_that_is_large_for_the_memory_is_read_packed(prepare, source, tmp_path, monkeypatch, kind, base):
+    state = started(job := prepare(source(kind), model={"lora": {"base": base, "rank": 2}}))
+    moved_and_saved(job, state)
+    merged = load(run := job.config.run_dir)
+    monkeypatch.setattr(sources, "usable_resources", lambda: SimpleNamespace(memory=7 * job.parameters))
+    packed = load(run)
+    with torch.no_grad():
+        assert torch.equal(packed(IDS), logits_of(state)) and not torch.equal(packed(IDS), merged(IDS))
+    assert packed.generate("a", temperature=0, max_new_tokens=4) == merged.generate(
+        "a", temperature=0, max_new_tokens=4
+    )
+    assert torch.equal(deepcopy(packed)(IDS), packed(IDS))  # as for each GPU of an evaluation
+    assert read_source(run).adapter  # An export always merges.
 
 
 def no_dropout(module):

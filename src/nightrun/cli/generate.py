@@ -101,13 +101,14 @@ def load_for(model: str, device: Device, options: "Options") -> "LanguageModel":
     """Check the sampling options and the device, and then load the model."""
     import torch
 
-    from nightrun.generate.language_model import load
+    from nightrun.generate.language_model import LanguageModel
     from nightrun.generate.sampling import Settings
+    from nightrun.models.loading.sources import read_source
 
     Settings(**options)  # A mistake in them should not wait for the weights.
     if device == Device.cuda and not torch.cuda.is_available():
         raise InputError("torch finds no CUDA device on this machine. Leave out --device.")
-    language_model = load(model)
+    language_model = LanguageModel(read_source(model, runs_on=device.value))
     language_model.module.to(device.value)
     return language_model
 

@@ -81,6 +81,8 @@ class BaseConfig(Section):
     """Checksum of the run's copy of the model."""
     step: Count | None = None
     """For a run, the step that was taken."""
+    adapter_base: Text | None = None
+    """If that run's adapters are trained further, the `location` of the model that they apply to."""
     architecture: Text
     """Its `model_type` in transformers."""
     native: bool = False

@@ -46,7 +46,7 @@ def evaluate_each(
             _check_template(model.name, _tokenizer_of(os.path.expanduser(model.name)))
     for index, model in enumerate(models):
         try:
-            runner = Runner(read_source(model.name), hardware, progress_of(model.name))
+            runner = Runner(read_source(model.name, runs_on=hardware.device), hardware, progress_of(model.name))
         except InputError as error:
             if not model.may_go or index + 1 == len(models):
                 raise

@@ -20,8 +20,9 @@ def load(model: str | Path) -> "LanguageModel":
     """Load a run directory, a model folder or a Hugging Face name, in fp32 on the CPU.
 
     A run gives its newest whole checkpoint. `RUN@2000` gives that step, and `RUN@best` the lowest validation loss.
+    A run with `model.lora.base` keeps its frozen weights packed if fp32 would take over half of the memory.
     """
-    return LanguageModel(read_source(model))
+    return LanguageModel(read_source(model, runs_on="cpu"))
 
 
 class LanguageModel:

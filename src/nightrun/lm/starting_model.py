@@ -78,7 +78,7 @@ def find_starting_model(
     }
     options["seed"] = wanted.seed if wanted and wanted.seed is not None else config.seed
     if config.model.frozen_form != "fp32":
-        options["narrow"] = True
+        options |= {"narrow": True, "for_nf4": config.model.frozen_form == "nf4"}
     try:
         if wanted:
             claim(cache / wanted.digest)
@@ -234,8 +234,11 @@ def model_section(config: Config, start: StartingModel, tokens: int) -> ModelCon
             has = f"has {getattr(own, key)}" if key in ("architecture", *info.settings) else "has no such setting"
             raise InputError(f"`model.{key}` is {getattr(model, key)}, but {name} of `model.from` {has}. Remove it.")
     rows = info.settings["vocab_size"]
-    if model.vocab_size is not None and model.vocab_size < rows:
-        raise InputError(f"`model.vocab_size` is {model.vocab_size}, but {name} of `model.from` has {rows}. Remove it.")
+    least = (info.adapter or info.settings)["vocab_size"]
+    if model.vocab_size is not None and model.vocab_size < least:
+        raise InputError(
+            f"`model.vocab_size` is {model.vocab_size}, but {name} of `model.from` has {least}. Remove it."
+        )
     if info.max_length and (config.data.seq_len or 0) > info.max_length:
         raise InputError(
             f"`data.seq_len` is {config.data.seq_len:,}, but {name} has only {info.max_length:,} positions. "
@@ -253,12 +256,17 @@ def model_section(config: Config, start: StartingModel, tokens: int) -> ModelCon
     if model.frozen_form == "nf4" and info.tuned_on_nf4:
         raise InputError(
             f"`model.lora.base` is nf4, and {name} was tuned on NF4 weights. Rounding it again would give back nearly "
-            "those weights, and lose what it has learnt. Set `model.lora.base: bf16`, or go on with its adapter by "
-            "`nightrun fork`."
+            "those weights, and lose what it has learnt. Start from the run that had `base: nf4`, whose adapters are "
+            "then trained further, or set `model.lora.base: bf16`."
+        )
+    if info.adapter and model.frozen_form != "nf4":
+        raise InputError(
+            f"{name} was pinned with its adapters unmerged, which needs `model.lora.base: nf4`. Set that, or use a "
+            "new run_dir and no `model.base`."
         )
     lora = model.lora and _settled_lora(model.lora, info, name)
     adapted = lora.rank * sum(sum(info.linears[layer]) for layer in lora.layers_among(info.linears)) if lora else None
-    vocab_size = model.vocab_size or max(rows, tokens)
+    vocab_size = model.vocab_size or max(least, tokens)
     sizes = {
         "parameters": own.spec(vocab_size=vocab_size).parameters()
         if info.native
@@ -299,7 +307,21 @@ def _settled_lora(lora: LoraConfig, info: BaseModelInfo, name: str) -> SettledLo
             )
     if not kinds:
         raise InputError(f"{name} has no linear layer that LoRA could adapt. Remove `model.lora`.")
+    if info.adapter:
+        return _earlier_lora(lora, info.adapter, name)
     return narrowed(SettledLora, lora, alpha=lora.alpha or 2.0 * lora.rank, targets=sorted({*(lora.targets or kinds)}))
+
+
+def _earlier_lora(lora: LoraConfig, earlier: dict[str, Any], name: str) -> SettledLora:
+    """Adapters that are trained further keep their shape and their scale."""
+    given = {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets and sorted({*lora.targets})}
+    for key, value in given.items():
+        if key in lora.model_fields_set and value not in (None, earlier[key]):
+            raise InputError(
+                f"`model.lora.{key}` is {value}, but with `base: nf4` the adapters of {name} are trained further, and "
+                f"they have {earlier[key]}. Remove it, or set `model.lora.base: bf16` to merge them and start new ones."
+            )
+    return narrowed(SettledLora, lora, **{key: earlier[key] for key in given})
 
 
 def libraries(config: Config) -> tuple[str, ...]:

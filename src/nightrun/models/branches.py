@@ -78,7 +78,7 @@ class DecoderBranches:
 
     def __init__(self, module: "Decoder", trunk: Sequence[int]) -> None:
         self._module, self._cache = module, KVCache(module.spec.n_layers)
-        self._device = module.head_weight().device
+        self._device = next(module.parameters()).device
         if trunk:
             module(torch.tensor([trunk], device=self._device), self._cache, logits=False)
 

@@ -41,7 +41,7 @@ class DecoderReader:
     def __init__(self, module: "Decoder", pads: Sequence[int], capacity: int) -> None:
         self._module, self._window = module, module.spec.window()
         self._cache = KVCache(module.spec.n_layers, min(capacity, self._window or capacity))
-        self._device = module.head_weight().device
+        self._device = next(module.parameters()).device
         self._pads = torch.tensor(pads, device=self._device) if any(pads) else None
         self._ids = torch.zeros(len(pads), 0, dtype=torch.long, device=self._device)
         self._dropped = 0  # tokens before the first one in the cache

@@ -133,6 +133,18 @@ def test_lora_gives_the_same_bits_sharded_and_through_a_kill(dpo, saved, kind, b
     assert alone.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) and last_validation(alone)[0] < 0.6
 
 
+@pytest.mark.extended
+def test_dpo_on_nf4_goes_on_from_the_adapters_of_a_run_on_nf4(dpo, saved):
+    data, train = {"seq_len": 64}, {"duration": "6 steps"}
+    model = {"from": str(saved("llama")), "lora": {"rank": 4, "base": "nf4"}}
+    first = dpo(model=model, data=data, train=train).train()
+    changes = {"model": {"from": str(first.dir.path), "lora": {"base": "nf4"}}, "data": data, "train": train}
+    alone, run = dpo(**changes).train(), dpo(**changes, cluster={"workers": 2}, faults=[{"kind": "kill", "step": 3}])
+    assert run.train("train.sharding=full").weights == alone.weights
+    assert alone.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert alone.metrics[0]["metrics"]["chosen_loss"] != first.metrics[0]["metrics"]["chosen_loss"]
+
+
 def test_the_guard_goes_back_from_a_rate_that_ruins_the_model(dpo):
     optimizer = {"lr": 30.0, "warmup_steps": 400, "clip": 0}
     run = dpo(optimizer=optimizer, train={"duration": "90 steps"}).train()

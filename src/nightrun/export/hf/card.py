@@ -77,7 +77,8 @@ def _figure(value: float | None, form: str) -> str:
 
 
 def _hub_name(base: dict[str, Any] | None) -> str | None:
-    return base["location"] if base and not os.path.isabs(base["location"]) else None
+    place = base and (base.get("adapter_base") or base["location"])
+    return place if place and not os.path.isabs(place) else None
 
 
 def _front_matter(source: Source, base: dict[str, Any] | None, adapter: bool) -> str:

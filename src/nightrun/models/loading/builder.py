@@ -32,17 +32,10 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[s
 
     def flush() -> None:
         file = f"model-{len({file for file, _ in places.values()}) + 1:05d}.safetensors"
-        try:
-            save_file(waiting, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
-        places.update({name: [file, _checksum(tensor)] for name, tensor in waiting.items()})
+        places.update(write_tensor_file(folder / file, waiting))
         waiting.clear()
 
     for name, tensor in tensors:
-        if tensor.is_floating_point() and tensor.isnan().any():
-            raise InputError(f"Its tensor {name} holds values that are not numbers. Start from a sound model.")
         waiting[name] = _narrowest(tensor.detach())
         if sum(each.nbytes for each in waiting.values()) >= _FILE_BYTES:
             flush()
@@ -51,6 +44,19 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[s
     index = {"metadata": {}, "weight_map": {name: file for name, (file, _) in places.items()}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
     return places
+
+
+def write_tensor_file(path: Path, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+    """Returns each tensor's file and checksum."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.isnan().any():
+            raise InputError(f"Its tensor {name} holds values that are not numbers. Start from a sound model.")
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
+    return {name: [path.name, _checksum(tensor)] for name, tensor in tensors.items()}
 
 
 def read_weight(folder: Path, info: BaseModelInfo, name: str, shape: Sequence[int], *, widens: bool = True) -> Tensor:
@@ -106,6 +112,11 @@ class PinnedBuilder:
         self._form = form or self._model.frozen_form
         self._packed: dict[str, Packed] = {}  # by the names of the parameters that `empty` has packed
 
+    @property
+    def trained_length(self) -> int:
+        """The length that the model counts as trained at, once the run has trained it."""
+        return self._spec.seq_len if self._spec else self.info.trained_length
+
     def empty(self) -> CausalLM:
         """Returns the model in training mode, on the meta device. The parameters to be trained require a gradient."""
         model: CausalLM
@@ -132,6 +143,8 @@ class PinnedBuilder:
     def starting_weight(self, seed: int, name: str, shape: torch.Size) -> Tensor:
         """Returns the whole tensor, on the CPU, in fp32 or packed. `name` is that of a parameter of `empty`'s model."""
         if self._model.lora and is_adapter_weight(name):
+            if self.info.adapter:
+                return read_weight(self.folder, self.info, name, shape)
             return starting_adapter_weight(seed, name, shape)
         if self._spec and self.info.seed is not None:
             return decoder_type(self._spec).starting_weight(self._spec, self.info.seed, name, shape)

@@ -6,12 +6,14 @@ import shutil
 import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nightrun.config.model import ModelConfig
 from nightrun.data.tokenizers.loading import load_tokenizer, tokenizer_of_model
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.errors import InputError, NightrunError
@@ -20,14 +22,24 @@ from nightrun.models.hf import self_checks
 from nightrun.models.hf.model import dropouts_of
 from nightrun.models.hf.own_loss import find_own_loss
 from nightrun.models.hf.predictor import quiet_transformers
-from nightrun.models.loading.builder import PinnedBuilder, write_weights
+from nightrun.models.loading.builder import PinnedBuilder, write_tensor_file, write_weights
 from nightrun.models.loading.end_tokens import GENERATION_CONFIG, read_stop_ids, write_stop_ids
 from nightrun.models.loading.model_files import ModelFiles, first_line
-from nightrun.models.loading.sources import Source, is_adapter, is_run, read_native, read_source, run_of
+from nightrun.models.loading.sources import (
+    Source,
+    is_adapter,
+    is_run,
+    read_native,
+    read_source,
+    run_of,
+    select_checkpoint,
+)
 from nightrun.models.loading.untrained import config_alone, read_untrained
 from nightrun.models.lora.frozen import frozen_weights, linear_layers
 from nightrun.models.lora.frozen_layers import is_conv1d
-from nightrun.store.checkpoints.base_model import INFO_FILE, BaseModelInfo, read_base_info, seal_base
+from nightrun.store.checkpoints.base_model import INFO_FILE, BaseModelInfo, holds_base, read_base_info, seal_base
+from nightrun.store.checkpoints.folders import MANIFEST, link_or_copy
+from nightrun.store.checkpoints.tensors import read_selected_weights
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -37,6 +49,7 @@ _TOKENIZER_FILES = (
     "chat_template.json",
 )
 _USUAL_LENGTH = 2048
+_ADAPTER_FILE = "starting-adapters.safetensors"
 
 
 def pin(
@@ -47,12 +60,18 @@ def pin(
     native: bool = True,
     seed: int = 0,
     narrow: bool = False,
+    for_nf4: bool = False,
 ) -> dict[str, Any]:
     """Fills the empty `folder`. Returns its digest, its own loss, and for a run the step that was taken, and why.
 
     `native` is as in `read_source`. `seed` matters only for a config.json without weights. With `narrow`, a class
-    of transformers is tried with its matrices in bf16, which needs half the memory and gives the same copy.
+    of transformers is tried with its matrices in bf16, which needs half the memory and gives the same copy. With
+    `for_nf4`, the adapters of a run on NF4 weights are not merged, as rounding the result would undo them.
     """
+    if for_nf4 and is_run(name):
+        section = ModelConfig.model_validate(run_of(name).read_trained_record().config.get("model", {}))
+        if section.frozen_form == "nf4":
+            return _pin_unmerged(name, section, folder)
     with config_alone(name) as alone:
         files = alone or ModelFiles(str(run_of(name).tokenizer) if is_run(name) else name)
         config = None if not alone and (is_run(name) or is_adapter(name)) else files.read_json("config.json")
@@ -80,6 +99,37 @@ def pin(
         _check_rebuilt(network, folder, "bf16" if narrow else "fp32")
     notes = [*source.selection.notes] if source.selection else []
     return {"digest": digest, "step": source.step, "notes": notes, "own_loss": own_loss and own_loss.model_dump()}
+
+
+def _pin_unmerged(name: str, section: ModelConfig, folder: Path) -> dict[str, Any]:
+    """Pins a LoRA run as its own pinned model, with its tokenizer, and with its adapters in a file of their own."""
+    run, base, lora = run_of(name), section.base, section.lora
+    assert base and lora
+    if not holds_base(run.base, base.digest):
+        raise InputError(f"{run.base} is missing or damaged. `nightrun train` of that run puts it back if it can.")
+    for file in run.base.iterdir():
+        if file.name not in (MANIFEST, INFO_FILE, _ADAPTER_FILE, *_TOKENIZER_FILES):
+            copy = link_or_copy if file.suffix == ".safetensors" else shutil.copyfile  # others may be written again
+            copy(str(file), str(folder / file.name))
+    record, tokenizer = run.read_trained_record(), load_tokenizer(str(run.tokenizer), as_written=True)
+    _copy_tokenizer_files(ModelFiles(str(run.tokenizer)), folder)
+    _check_tokenizer_files(tokenizer, folder)
+    saved = read_selected_weights(run.checkpoints, partial(select_checkpoint, name))
+    builder = PinnedBuilder(run.base, section, record.config["data"]["seq_len"])
+    info = replace(
+        builder.info,
+        tensors=builder.info.tensors | write_tensor_file(folder / _ADAPTER_FILE, dict(sorted(saved.weights.items()))),
+        adapter={"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets, "vocab_size": section.vocab_size},
+        trained_length=builder.trained_length,
+        start_ids=tokenizer.start_ids,
+    )
+    return {
+        "digest": seal_base(folder, info),
+        "step": saved.selection.checkpoint.step,
+        "notes": [*saved.selection.notes],
+        "own_loss": base.own_loss and base.own_loss.model_dump(),
+        "adapter_base": base.adapter_base or base.location,
+    }
 
 
 def _was_tuned_on_nf4(name: str, source: Source) -> bool:

@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 from nightrun.config.model import BaseConfig, ModelConfig
 from nightrun.data.tokenizers.loading import load_tokenizer, tokenizer_of_model
 from nightrun.data.tokenizers.tokenizer import Tokenizer
@@ -28,6 +30,7 @@ from nightrun.models.lora.training import ADAPTER_CONFIG, Adapter, merge_adapter
 from nightrun.models.plain_predictor import predictor_for
 from nightrun.models.predictor import Predictor
 from nightrun.models.registry import ARCHITECTURES, spec_from_json
+from nightrun.resources import usable_resources
 from nightrun.store.checkpoints.base_model import INFO_FILE
 from nightrun.store.checkpoints.selection import Selection, select, split_name
 from nightrun.store.checkpoints.tensors import WEIGHTS_PREFIX, read_selected_weights
@@ -43,7 +46,7 @@ class Source:
 
     name: str
     predictor: Predictor
-    """Its module is a `Decoder` or a model of transformers, with any adapter merged."""
+    """Its module is a `Decoder` or a model of transformers, with any adapter merged unless it stays packed."""
     tokenizer: Tokenizer | None
     selection: Selection | None = None
     """For a run, the checkpoint that was read."""
@@ -61,6 +64,7 @@ def read_source(
     native: bool = True,
     as_stored: bool = False,
     narrow: bool = False,
+    runs_on: str | None = None,
 ) -> Source:
     """Reads a run or `RUN@STEP`, a model's folder, a Hugging Face name, or a peft adapter, in fp32 on the CPU.
 
@@ -68,10 +72,12 @@ def read_source(
     `native`, a checkpoint is left to transformers' class even if one of our architectures could compute it. With
     `as_stored`, the weights of such a checkpoint may keep their type, and stay on the disk until they are used. With
     `narrow`, the matrices of transformers' class may do the same, and that model cannot be run as it is.
+    `runs_on` is the kind of device of a model that is only run. If memory is short there, a run whose frozen weights
+    were packed is read as it was trained, with nothing merged and no `adapter`.
     """
     name, trusted = os.path.expanduser(model), trust_remote_code or os.environ.get(TRUST_VARIABLE) == "1"
     if is_run(name):
-        return _read_run(name, trusted)
+        return _read_run(name, trusted, runs_on)
     if os.path.isfile(os.path.join(name, INFO_FILE)):
         return _read_pinned(name, trusted)
     if is_adapter(name):
@@ -148,7 +154,7 @@ def files_and_config(name: str) -> tuple[ModelFiles, dict[str, Any]]:
     return files, config
 
 
-def _read_run(name: str, trusted: bool) -> Source:
+def _read_run(name: str, trusted: bool, runs_on: str | None) -> Source:
     run = run_of(name)
     record = run.read_trained_record()
     if record.config.get("task") and "model" not in record.config:
@@ -175,17 +181,27 @@ def _read_run(name: str, trusted: bool) -> Source:
         if run.base.is_dir():
             inherit_settings(ours, ModelFiles(str(run.base)))
         return Source(name, ours.predictor(), tokenizer, saved.selection)
-    builder = _trusted(name, PinnedBuilder(run.base, section, record.config["data"]["seq_len"], form="fp32"), trusted)
+    form = section.frozen_form if runs_on and _is_large_for(runs_on, 4 * section.base.parameters) else "fp32"
+    if form != "fp32":
+        print(f"To save memory, the model stays in {form}, as in training. That is slower.", file=sys.stderr)
+    builder = _trusted(name, PinnedBuilder(run.base, section, record.config["data"]["seq_len"], form=form), trusted)
     model, info = builder.with_weights(saved.weights), builder.info
-    base = _base_name(run, section.base)
-    adapter = merge_adapters(model.base_network(), section.lora, info, base) if section.lora else None
+    base, to_merge = _base_name(run, section.base), section.lora if form == "fp32" else None
+    adapter = merge_adapters(model.base_network(), to_merge, info, base) if to_merge else None
     tokenizer = tokenizer.with_start_ids(record.start_of_prompts(tokenizer.start_ids, info.start_ids))
     return Source(name, model.predictor(), tokenizer, saved.selection, adapter)
 
 
+def _is_large_for(device: str, size: int) -> bool:
+    """Whether it takes over half of a GPU, or of the host, where every model is read. A pass needs room too."""
+    gpus = range(torch.cuda.device_count() if device == "cuda" else 0)
+    memories = [usable_resources().memory, *(torch.cuda.get_device_properties(each).total_memory for each in gpus)]
+    return 2 * size > min(memories)
+
+
 def _base_name(run: RunDir, base: BaseConfig) -> str:
     """Names the base of a run's adapter. The pinned copy replaces a run, a folder that is gone, or another adapter."""
-    place = base.location
+    place = base.adapter_base or base.location
     is_usable = not os.path.isabs(place) or (
         os.path.isfile(os.path.join(place, "config.json")) and not is_adapter(place)
     )

@@ -117,7 +117,8 @@ class _AnyPackedLayer(_PackedLayer):
     """A layer with unknown code, such as stacked experts. It is computed again in the backward pass."""
 
     def values_of(self, name: str) -> Tensor:
-        return self._in_use[name] if name in self._in_use else super().values_of(name)
+        values = self._in_use.get(name)  # in one step, as an evaluation's threads share the layer
+        return super().values_of(name) if values is None else values
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         compute = partial(self._with_values, **options)

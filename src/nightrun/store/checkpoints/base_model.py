@@ -33,12 +33,14 @@ class BaseModelInfo:
     native: bool = False  # nightrun's own implementation computes it
     seed: int | None = None  # of its starting weights, if it came as a config.json alone
     tuned_on_nf4: bool = False  # its weights are NF4's values plus what tuning has added
+    # Set if `tensors` has an earlier run's adapters too: that run's rank, alpha, targets and vocab_size.
+    adapter: dict[str, Any] | None = None
 
 
 def seal_base(folder: Path, info: BaseModelInfo) -> str:
     """Writes `info` and the checksums, and returns the folder's digest."""
     # A stored run finds its model again by the digest, so a key is left out where the reader can infer it.
-    inferred = {"native": _is_always_native(info.architecture), "seed": None, "tuned_on_nf4": False}
+    inferred = {"native": _is_always_native(info.architecture), "seed": None, "tuned_on_nf4": False, "adapter": None}
     content = {key: value for key, value in asdict(info).items() if (key, value) not in inferred.items()}
     write_versioned(folder / INFO_FILE, FORMAT, content)
     for file in folder.iterdir():
