@@ -4,6 +4,7 @@ import json
 import random
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,7 +62,8 @@ def score(tasks, model, workers=1):
 
 
 def source_of(module):
-    return Source("model", module.predictor(), load_tokenizer("bytes"))
+    """It is named by a folder with no tokenizer's files, as any other name would be looked up on the hub."""
+    return Source(str(Path(__file__).parent), module.predictor(), load_tokenizer("bytes"))
 
 
 def assert_same(ours, theirs):
