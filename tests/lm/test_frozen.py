@@ -133,8 +133,9 @@ def test_exports_peft_and_later_runs_have_the_runs_logits(prepare, source, tmp_p
     if base == "bf16":
         torch.testing.assert_close(unrounded, expected, rtol=0, atol=0.05)
         return
-    with pytest.raises(InputError, match=r"was tuned on NF4 weights.*`model.lora.base: bf16`"):
-        prepare(exported.path, run_dir=str(tmp_path / "rounded-twice"), model={"lora": {"base": "nf4"}})
+    for folder in (exported.path, tmp_path / "adapter-False"):
+        with pytest.raises(InputError, match=r"was tuned on NF4 weights.*`model.lora.base: bf16`"):
+            prepare(folder, run_dir=str(tmp_path / "rounded-twice"), model={"lora": {"base": "nf4"}})
     if kind == "gpt2":  # The other's odd widths are beyond bitsandbytes' own layer.
         assert 'bnb_4bit_quant_type="nf4"' in (exported.path / "README.md").read_text()
         rounding = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

@@ -1,5 +1,6 @@
 """The steps of an export to Hugging Face's format."""
 
+import os
 from pathlib import Path
 
 from nightrun.errors import InputError
@@ -12,13 +13,14 @@ from nightrun.export.hf.writing import (
     has_own_code,
     remove_local_paths,
     round_weights,
+    update_json,
     write_model,
     write_tokenizer,
 )
 from nightrun.export.limits import context_length
 from nightrun.models.decoder import Decoder
 from nightrun.models.loading.end_tokens import GENERATION_CONFIG, write_stop_ids
-from nightrun.models.loading.sources import Source, read_source
+from nightrun.models.loading.sources import TUNED_ON_NF4, Source, read_source, was_tuned_on_nf4
 from nightrun.models.lora.training import Adapter
 
 _MERGED_NF4 = (
@@ -56,6 +58,8 @@ def export_huggingface(
         reference = Reference.of(predictor, context) if check else None
         if not adapter:
             write_model(folder, module, dtype, context)
+            if was_tuned_on_nf4(os.path.expanduser(model), source):
+                update_json(folder / "config.json", {TUNED_ON_NF4: True})
         if tokenizer is not None:
             write_tokenizer(folder, tokenizer, predictor, context)
         elif predictor.stop_ids and not (folder / GENERATION_CONFIG).exists():

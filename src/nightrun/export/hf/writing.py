@@ -46,7 +46,7 @@ def write_model(folder: Path, module: Any, dtype: str, context: int) -> None:
             _write(folder / "config.json", config | {"torch_dtype": str(DTYPES[dtype]).removeprefix("torch.")})
             for file, settings in module.inherited.items():
                 if settings:
-                    _update(folder / file, settings)
+                    update_json(folder / file, settings)
             save_file(module.state_dict(), folder / "model.safetensors", metadata={"format": "pt"})
         else:
             _save_hf(folder, module)
@@ -84,7 +84,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, predictor: Predictor, co
     if (ours and not predictor.max_length) or (
         predictor.max_length and "model_max_length" not in tokenizer.exported_settings
     ):
-        _update(folder / "tokenizer_config.json", {"model_max_length": context})
+        update_json(folder / "tokenizer_config.json", {"model_max_length": context})
     stops = stop_ids(tokenizer, predictor)
     ids = {
         "bos_token_id": (tokenizer.start_ids or [tokenizer.end_id])[0],
@@ -100,7 +100,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, predictor: Predictor, co
     _write(file, settings | ids | {"use_cache": True} | ({"suppress_tokens": suppressed} if suppressed else {}))
     if (folder / "config.json").exists():
         named = {key: ids[key] for key in ids if ours and (ours.config_names_pad_token or key != "pad_token_id")}
-        _update(folder / "config.json", named | {"eos_token_id": stops[0]})
+        update_json(folder / "config.json", named | {"eos_token_id": stops[0]})
 
 
 @contextmanager
@@ -111,7 +111,7 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(str(error)) from error
 
 
-def _update(path: Path, changes: dict[str, Any]) -> None:
+def update_json(path: Path, changes: dict[str, Any]) -> None:
     _write(path, (json.loads(path.read_bytes()) if path.exists() else {}) | changes)
 
 

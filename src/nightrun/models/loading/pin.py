@@ -26,18 +26,19 @@ from nightrun.models.loading.builder import PinnedBuilder, write_tensor_file, wr
 from nightrun.models.loading.end_tokens import GENERATION_CONFIG, read_stop_ids, write_stop_ids
 from nightrun.models.loading.model_files import ModelFiles, first_line
 from nightrun.models.loading.sources import (
-    Source,
+    TUNED_ON_NF4,
     is_adapter,
     is_run,
     read_native,
     read_source,
     run_of,
     select_checkpoint,
+    was_tuned_on_nf4,
 )
 from nightrun.models.loading.untrained import config_alone, read_untrained
 from nightrun.models.lora.frozen import frozen_weights, linear_layers
 from nightrun.models.lora.frozen_layers import is_conv1d
-from nightrun.store.checkpoints.base_model import INFO_FILE, BaseModelInfo, holds_base, read_base_info, seal_base
+from nightrun.store.checkpoints.base_model import INFO_FILE, BaseModelInfo, holds_base, seal_base
 from nightrun.store.checkpoints.folders import MANIFEST, link_or_copy
 from nightrun.store.checkpoints.tensors import read_selected_weights
 
@@ -89,7 +90,7 @@ def pin(
     info = _pin_decoder(network, folder) if isinstance(network, Decoder) else _pin_hf(network, folder, narrow)
     max_length = None if alone and is_ours else predictor.max_length  # A new model's length is the one it trains at.
     info = replace(info, max_length=max_length, reach=predictor.reach, seed=seed if alone else None)
-    info = replace(info, tuned_on_nf4=_was_tuned_on_nf4(name, source))
+    info = replace(info, tuned_on_nf4=not alone and was_tuned_on_nf4(name, source))
     _check_tokenizer_files(tokenizer, folder)
     if is_ours and _lacks_stop_ids(folder, predictor.stop_ids):
         write_stop_ids(folder, predictor.stop_ids)
@@ -132,17 +133,12 @@ def _pin_unmerged(name: str, section: ModelConfig, folder: Path) -> dict[str, An
     }
 
 
-def _was_tuned_on_nf4(name: str, source: Source) -> bool:
-    earlier = run_of(name).base if is_run(name) else Path(name)
-    inherits = os.path.isfile(earlier / INFO_FILE) and read_base_info(earlier).tuned_on_nf4
-    return inherits or (source.adapter is not None and source.adapter.base_form == "nf4")
-
-
 def _pin_mpt_folder(files: ModelFiles, config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """MosaicML's folders may have a tokenizer that is usable only with `data.end_token`, so it is not required here."""
     model = read_native(files, config, as_stored=True)
     assert model is not None
     info, stop_ids = _pin_decoder(model, folder), read_stop_ids(files)
+    info = replace(info, tuned_on_nf4=config.get(TUNED_ON_NF4) is True)
     if _copy_tokenizer_files(files, folder):  # config.json may name the end token
         (folder / "config.json").write_text(json.dumps({"eos_token_id": config.get("eos_token_id")}))
     _check_tokenizer_files(_tokenizer_in(files.name), folder)

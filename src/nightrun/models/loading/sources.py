@@ -31,13 +31,14 @@ from nightrun.models.plain_predictor import predictor_for
 from nightrun.models.predictor import Predictor
 from nightrun.models.registry import ARCHITECTURES, spec_from_json
 from nightrun.resources import usable_resources
-from nightrun.store.checkpoints.base_model import INFO_FILE
+from nightrun.store.checkpoints.base_model import INFO_FILE, read_base_info
 from nightrun.store.checkpoints.selection import Selection, select, split_name
 from nightrun.store.checkpoints.tensors import WEIGHTS_PREFIX, read_selected_weights
 from nightrun.store.run import RunDir
 from nightrun.store.run.journal import read_journal
 
 TRUST_VARIABLE = "NIGHTRUN_TRUST_REMOTE_CODE"
+TUNED_ON_NF4 = "nightrun_tuned_on_nf4"  # a key of an export's config.json
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,17 @@ def select_checkpoint(name: str) -> Selection:
 def is_adapter(name: str) -> bool:
     """Whether it has an adapter's config. Trainers often leave the model's config.json beside that."""
     return split_name(name)[1] is None and _files_of(name).find(ADAPTER_CONFIG) is not None
+
+
+def was_tuned_on_nf4(name: str, source: Source) -> bool:
+    """Whether the model was tuned on NF4 weights, or comes from one that was, so that rounding it would undo that."""
+    if source.adapter and source.adapter.base_form == "nf4":
+        return True
+    pinned = run_of(name).base if is_run(name) else Path(name)
+    if os.path.isfile(pinned / INFO_FILE):
+        return read_base_info(pinned).tuned_on_nf4
+    is_plain = not (source.selection or source.adapter)
+    return is_plain and (_files_of(name).read_json("config.json") or {}).get(TUNED_ON_NF4) is True
 
 
 def needs_own_code(config: dict[str, Any]) -> bool:
