@@ -64,11 +64,11 @@ def peek(job: LanguageModelJob, history: SettingsHistory, first: int, last: int)
         for microbatch in feed.microbatches(step):
             for sample in range(microbatch.first_sample, microbatch.first_sample + microbatch.size):
                 source, index = feed.locate(sample)
-                yield {"step": step, "source": source, "sample": index, **_shown(job, feed.dataset, sample)}
+                shown = _shown(job, feed.dataset, sample, source, index)
+                yield {"step": step, "source": source, "sample": index, **shown}
 
 
-def _shown(job: LanguageModelJob, dataset: Dataset, sample: int) -> dict[str, Any]:
-    source, index = dataset.locate(sample)
+def _shown(job: LanguageModelJob, dataset: Dataset, sample: int, source: str, index: int) -> dict[str, Any]:
     lengths = dataset.example_lengths(source, index)
     if not job.config.dpo:
         batch = dataset.read(sample, 1)

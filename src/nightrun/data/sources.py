@@ -31,7 +31,7 @@ from nightrun.data.readers.input_file import reading
 from nightrun.data.shards.format import FORMAT, SHARD_TOKENS
 from nightrun.data.shards.reader import ShardReader
 from nightrun.data.shards.stored import find_stored, open_stored
-from nightrun.data.tokenizers.chat_template import BARE_TEMPLATE, TemplateRefusal, well_formed
+from nightrun.data.tokenizers.chat_template import BARE_TEMPLATE, PLACEHOLDER, TemplateRefusal, well_formed
 from nightrun.data.tokenizers.loading import with_given_template
 from nightrun.data.tokenizers.tokenizer import Ids, Tokenizer
 from nightrun.errors import InputError
@@ -41,7 +41,6 @@ T = TypeVar("T")
 Progress = Callable[[str, int, int], None]
 
 _INSPECTED_TOKENS = 2**16
-_PROBE_TEXT = "5820174963058"  # digits, which no filter of a template changes
 
 
 def prepare_corpus(
@@ -176,8 +175,8 @@ def _is_in_template(source: SourceConfig, prepared: PreparedSource, tokenizer: T
 def _answer_marker(tokenizer: Tokenizer) -> str | None:
     """Return the first tag or word that the template writes between a prompt and its answer, such as `[/INST]`."""
     with suppress(TemplateRefusal):
-        prompt = tokenizer.decode(tokenizer.chat_prompt([{"role": "user", "content": _PROBE_TEXT}]))
-        between = prompt.rpartition(_PROBE_TEXT)[2].replace(tokenizer.end_token, " ")  # bare examples have that too
+        prompt = tokenizer.decode(tokenizer.chat_prompt([{"role": "user", "content": PLACEHOLDER}]))
+        between = prompt.rpartition(PLACEHOLDER)[2].replace(tokenizer.end_token, " ")  # bare examples have that too
         if marker := re.search(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+:?", between):
             return marker[0]
     return None

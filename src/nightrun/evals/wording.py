@@ -6,12 +6,11 @@ from typing import Protocol
 import numpy as np
 
 from nightrun.data.eval_tasks import Row
-from nightrun.data.tokenizers.chat_template import Message, TemplateRefusal, well_formed
+from nightrun.data.tokenizers.chat_template import PLACEHOLDER, Message, TemplateRefusal, well_formed
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.evals.packs import Ints
 from nightrun.evals.prompts import BETWEEN_EXAMPLES, joined, worked_answer
 
-_PLACEHOLDER = "5820174963058"  # digits, which no filter of a template changes
 _THINK = "<think>"
 
 
@@ -69,15 +68,15 @@ class ChatWording:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.may_think = _THINK in (tokenizer.chat_template or "")
-        self.start_of_answer = f"{_THINK}\n" if self.verbatim(_PLACEHOLDER).rstrip().endswith(_THINK) else ""
+        self.start_of_answer = f"{_THINK}\n" if self.verbatim(PLACEHOLDER).rstrip().endswith(_THINK) else ""
 
     def opening(self, examples: Sequence[Row], start: str) -> str:
-        return self.prompt(examples, start + _PLACEHOLDER).rpartition(_PLACEHOLDER)[0].rstrip()
+        return self.prompt(examples, start + PLACEHOLDER).rpartition(PLACEHOLDER)[0].rstrip()
 
     def pair(self, examples: Sequence[Row], context: str, answer: str) -> tuple[str, str]:
         # The generation prompt may stop short of the answer: before a space, or before the model's reasoning.
-        messages = [*_turns(examples, context), {"role": "assistant", "content": _PLACEHOLDER}]
-        before, found, _ = self._tokenizer.render_chat(messages, prompt=False).rpartition(_PLACEHOLDER)
+        messages = [*_turns(examples, context), {"role": "assistant", "content": PLACEHOLDER}]
+        before, found, _ = self._tokenizer.render_chat(messages, prompt=False).rpartition(PLACEHOLDER)
         if not found:
             raise TemplateRefusal("The chat template does not write the assistant's answers. Evaluate without it.")
         kept = before.rstrip(" ")

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 from nightrun.data.chat.conversation import MAX_CHARACTERS, Conversation, Turn
 from nightrun.data.chat.dialect import Dialect
 from nightrun.data.chat.parts import TAGS, Part, RenderedText, TaggedConversation
-from nightrun.data.tokenizers.chat_template import Message, TemplateRefusal
+from nightrun.data.tokenizers.chat_template import PLACEHOLDER, Message, TemplateRefusal
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.data.tokenizers.turn_ends import TurnEnds
 
-_PLACEHOLDER = "5820174963058"
 _WORDS = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # a heading is never cut inside one
 
 
@@ -81,8 +80,8 @@ class _Renderer:
         name = {"name": name} if (name := self.turns[answer].name) else {}
         later = [] if self.turns[answer].calls else self._messages[answer + 1 : last + 1]
         with suppress(TemplateRefusal):
-            other = [*self._messages[:answer], {"role": "assistant", "content": _PLACEHOLDER, **name}, *later]
-            before, found, _ = self._render(other, prompt=False).partition(_PLACEHOLDER)
+            other = [*self._messages[:answer], {"role": "assistant", "content": PLACEHOLDER, **name}, *later]
+            before, found, _ = self._render(other, prompt=False).partition(PLACEHOLDER)
             if found and text.startswith(before) and before[len(prompt) :].strip():
                 return len(before)
         return len(prompt)
@@ -118,14 +117,14 @@ class _Renderer:
         before = self.turns[answer - 1]
         if before.calls:
             *others, call = before.calls
-            before = before._replace(calls=(*others, call._replace(name=call.name + _PLACEHOLDER)))
+            before = before._replace(calls=(*others, call._replace(name=call.name + PLACEHOLDER)))
         else:
-            before = before._replace(content=before.content + _PLACEHOLDER, result=None)
+            before = before._replace(content=before.content + PLACEHOLDER, result=None)
         messages = self._dialect.messages([*self.turns[: answer - 1], before, turn])
         asked, written = self._render(messages[:-1], prompt=True), self._render(messages, prompt=False)
-        if _PLACEHOLDER not in asked or _PLACEHOLDER not in written:
+        if PLACEHOLDER not in asked or PLACEHOLDER not in written:
             raise LeftOut(f"message {answer} ({before.role})")
-        return asked.rpartition(_PLACEHOLDER)[2], written.rpartition(_PLACEHOLDER)[2]
+        return asked.rpartition(PLACEHOLDER)[2], written.rpartition(PLACEHOLDER)[2]
 
     def _render(self, messages: Sequence[Message], *, prompt: bool) -> str:
         return self._tokenizer.render_chat(messages, prompt=prompt, tools=self._tools, **self._variables)

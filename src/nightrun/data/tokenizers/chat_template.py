@@ -27,6 +27,7 @@ BARE_TEMPLATE = (
 )
 
 TEMPLATE_FILE = "chat_template.jinja"
+PLACEHOLDER = "5820174963058"  # stands for a text in a template; no filter changes digits
 TODAY = datetime(2025, 1, 1)  # the same files must give the same tokens on any day
 _HIDDEN = re.compile("[\udc00-\udcff]+")
 _BEYOND_ASCII = re.compile("[^\x00-\x7e\udc00-\udcff]+")

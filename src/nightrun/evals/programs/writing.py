@@ -10,6 +10,7 @@ import xxhash
 from nightrun.data.eval_tasks import Row
 from nightrun.data.tokenizers.tokenizer import Tokenizer
 from nightrun.evals.kinds import Options
+from nightrun.evals.pack_reader import PackReader
 from nightrun.evals.packs import NO_TOKENS, Pack, Packer, Text
 from nightrun.evals.programs.completions import STOP_STRINGS, answered, chat_request, continued
 from nightrun.evals.programs.sandbox.launch import Parts
@@ -17,7 +18,6 @@ from nightrun.evals.runner import Runner
 from nightrun.evals.wording import ChatWording, PlainWording
 from nightrun.generate.generator import GeneratedSequence
 from nightrun.generate.sampling import Settings
-from nightrun.models.branches import Tree
 from nightrun.models.predictor import Predictor
 
 _TOKENS, _CHAT_TOKENS = 512, 1024  # the smallest default limits on a sample
@@ -88,8 +88,8 @@ def _decode(
     model: Predictor, pause: Callable[[], None], start: Callable[[int], GeneratedSequence], vocab_size: int, pack: Pack
 ) -> list[tuple[int, str, bool]]:
     """Return each slot of a pack with its text, and whether that reached its limit."""
-    branches, tree, first = model.branches(pack.trunk.tolist()), Tree(len(pack.trunk)), 0
-    tree.grow(pack.tokens.tolist(), pack.parents.tolist())
+    branches, tree = PackReader(model, pause).open(pack)
+    first = 0
     tips = dict(zip(pack.slots.tolist(), pack.nodes.tolist(), strict=True))
     sequences = {slot: start(slot) for slot in tips}
     while tips:
