@@ -76,17 +76,23 @@ def story(made_once):
 
 
 @pytest.fixture
-def new_run(tmp_path, story):
-    """Makes a `Run` of the small config with these changes, and ends whatever is left of it afterwards."""
+def run_of_config(tmp_path):
+    """Makes a `Run` of a config, and ends whatever is left of it afterwards."""
     runs = []
 
-    def make(**changes):
-        runs.append(Run(tmp_path / f"try{len(runs)}", small_config(story, **changes)))
+    def make(config):
+        runs.append(Run(tmp_path / f"try{len(runs)}", config))
         return runs[-1]
 
     yield make
     for run in runs:
         run.close()
+
+
+@pytest.fixture
+def new_run(run_of_config, story):
+    """Makes a `Run` of the small config with these changes."""
+    return lambda **changes: run_of_config(small_config(story, **changes))
 
 
 @pytest.fixture(scope="session")

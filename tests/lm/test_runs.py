@@ -17,9 +17,7 @@ NF4 = {"base": "nf4"}
 
 
 @pytest.fixture
-def tuning(tmp_path, story):
-    runs = []
-
+def tuning(run_of_config, story):
     def make(source, **changes):
         base = {
             "model": {"from": str(source)},
@@ -28,12 +26,9 @@ def tuning(tmp_path, story):
             "checkpoint": {"every": "10 steps"},
             "cluster": {"workers": 1, "threads": 1},
         }
-        runs.append(Run(tmp_path / f"try{len(runs)}", merged(base, changes)))
-        return runs[-1]
+        return run_of_config(merged(base, changes))
 
-    yield make
-    for run in runs:
-        run.close()
+    return make
 
 
 def write_chats(path, answers, copies=1):

@@ -35,16 +35,8 @@ def config(saved, tmp_path_factory):
 
 
 @pytest.fixture
-def dpo(tmp_path, config):
-    runs = []
-
-    def make(**changes):
-        runs.append(Run(tmp_path / f"try{len(runs)}", merged(config, changes)))
-        return runs[-1]
-
-    yield make
-    for run in runs:
-        run.close()
+def dpo(run_of_config, config):
+    return lambda **changes: run_of_config(merged(config, changes))
 
 
 @pytest.fixture(scope="session")
